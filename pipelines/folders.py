@@ -1,0 +1,126 @@
+"""Finding the images in folders, and the faults that show without decoding them all."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from cpns.pipelines.decode import JPEG_END, PNG_END, decode, read_file, refuse_image
+from cpns.pipelines.errors import UserError
+from cpns.pipelines.index import ImageSet, PackedPaths
+
+log = logging.getLogger(__name__)
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+_SYSTEM_FOLDERS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"})
+_LISTING_THREADS = 8  # on a network file system, listing is all waiting
+_MOST_FILES_TO_OPEN = 20_000  # above this, opening every file would hold up the start
+
+
+def name_some(names: Sequence[str], shown: int = 3) -> str:
+    rest = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + rest
+
+
+def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as listing:
+            return [item for item in listing if item.name[0] != "." and item.name not in _SYSTEM_FOLDERS]
+    except OSError as error:
+        raise UserError(f"Cannot list the folder {folder}: {error.strerror}. Check data.root.") from None
+
+
+def class_folders(split: Path) -> list[str]:
+    """The sorted names of the class folders in `split`."""
+    return sorted(entry.name for entry in _entries(split) if entry.is_dir())
+
+
+def require_content(path: str) -> None:
+    try:
+        size = os.stat(path).st_size
+    except OSError as error:
+        refuse_image(path, "it is a broken link" if os.path.islink(path) else str(error.strerror))
+    if size == 0:
+        refuse_image(path, "the file is empty")
+
+
+def image_files(folder: str | Path) -> list[str]:
+    """The sorted names, relative to `folder`, of the images in and below it. None of them is empty."""
+    return sorted(_walk(str(folder), "", frozenset()))
+
+
+def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
+    real_folder = os.path.realpath(folder)
+    if real_folder in ancestors:  # a link back up the tree
+        return
+    for entry in _entries(folder):
+        if entry.is_dir():
+            yield from _walk(entry.path, f"{prefix}{entry.name}/", ancestors | {real_folder})
+        elif entry.name.lower().endswith(IMAGE_SUFFIXES):
+            require_content(entry.path)
+            yield prefix + entry.name
+
+
+def refuse_truncated(paths: Sequence[str]) -> None:
+    """Decode the files that lack their format's closing bytes, if there are few enough files to look."""
+    if len(paths) > _MOST_FILES_TO_OPEN:
+        return
+    for path in paths:
+        try:
+            with open(path, "rb", buffering=0) as file:
+                file.seek(-len(PNG_END), os.SEEK_END)
+                complete = file.read().endswith((JPEG_END, PNG_END))
+        except OSError:
+            complete = False
+        if not complete:
+            decode(read_file(path), path, honour_exif=False)
+
+
+def index_groups(folder: Path, groups: Iterator[list[str]]) -> ImageSet:
+    """An index from one list of names, relative to `folder`, for each label in turn."""
+    counts: list[int] = []
+
+    def counted() -> Iterator[list[str]]:
+        for group in groups:
+            counts.append(len(group))
+            yield group
+
+    paths = PackedPaths.pack(folder, counted())
+    refuse_truncated(paths)
+    return ImageSet(np.repeat(np.arange(len(counts), dtype=np.int64), counts), paths)
+
+
+def index_class_folders(split: Path, class_names: Sequence[str]) -> ImageSet:
+    """The images of `split/<name>/`, labelled by the name's place in `class_names`.
+
+    A class may be absent from the split; a class folder without images is an error.
+    """
+    present = set(class_folders(split))
+    absent = [name for name in class_names if name not in present]
+    if len(absent) == len(class_names):
+        raise UserError(f"{split} has no folder for any class. Put its images in {split}/<class name>/.")
+    if absent:
+        log.warning("%s has no images of %s.", split, name_some(absent))
+
+    def list_class(name: str) -> list[str]:
+        if name not in present:
+            return []
+        files = image_files(split / name)
+        if not files:
+            raise UserError(f"The class folder {split / name} holds no images. Fill it or remove it.")
+        return [f"{name}/{file}" for file in files]
+
+    with ThreadPoolExecutor(_LISTING_THREADS) as pool:
+        return index_groups(split, pool.map(list_class, class_names))
+
+
+def refuse_unknown_classes(split: Path, class_names: Sequence[str]) -> None:
+    unknown = sorted(set(class_folders(split)) - set(class_names))
+    if unknown:
+        raise UserError(
+            f"{split} has classes that the training images lack: {name_some(unknown)}. "
+            "Give each class the same folder name in both splits."
+        )

@@ -1,0 +1,83 @@
+"""A dataset as an index: which images there are, and the class of each."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, eq=False)
+class PackedPaths(Sequence[str]):
+    """File names in one buffer.
+
+    A list of a million strings is several times larger, and every forked worker would copy it page by
+    page, because reading a string writes its reference count.
+    """
+
+    prefix: str
+    buffer: bytes
+    spans: NDArray[np.int64]  # [N, 2]: where each name starts and ends in `buffer`
+
+    @classmethod
+    def pack(cls, folder: os.PathLike[str], groups: Iterable[Sequence[str]]) -> "PackedPaths":
+        """Pack names that are relative to `folder`, holding only one group of strings at a time."""
+        chunks, lengths = [], [np.zeros(1, np.int64)]
+        for group in groups:
+            encoded = [os.fsencode(name) for name in group]
+            chunks.append(b"".join(encoded))
+            lengths.append(np.fromiter(map(len, encoded), np.int64, len(encoded)))
+        edges = np.concatenate(lengths).cumsum()
+        prefix = os.path.join(os.path.abspath(folder), "")
+        return cls(prefix, b"".join(chunks), np.stack([edges[:-1], edges[1:]], axis=1))
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def __getitem__(self, rows: Any) -> Any:
+        """One path for an integer; a `PackedPaths` on the same buffer for a slice or an array."""
+        spans = self.spans[rows]
+        if spans.ndim == 2:
+            return PackedPaths(self.prefix, self.buffer, spans)
+        return self.prefix + os.fsdecode(self.buffer[spans[0] : spans[1]])
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} paths under {self.prefix}>"
+
+
+@dataclass(frozen=True, eq=False)
+class ImageSet:
+    """Labelled images, held either as files or as one array of pixels."""
+
+    labels: NDArray[np.int64]  # [N]
+    paths: Sequence[str] | None = None
+    pixels: NDArray[np.uint8] | None = None  # [N, H, W, 3]
+    honour_exif: bool = False  # benchmarks ignore the orientation tag, as their papers did
+
+    def __post_init__(self) -> None:
+        lengths = [len(source) for source in (self.paths, self.pixels) if source is not None]
+        if lengths != [len(self.labels)]:
+            raise ValueError("An ImageSet takes either paths or pixels, one for each label.")
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def select(self, ids: Sequence[int] | NDArray[np.integer]) -> "ImageSet":
+        """The rows `ids`, in that order."""
+        rows = np.asarray(ids, dtype=np.int64)
+        paths = self.paths
+        if isinstance(paths, PackedPaths):
+            paths = paths[rows]
+        elif paths is not None:
+            paths = [paths[row] for row in rows.tolist()]
+        pixels = None if self.pixels is None else self.pixels[rows]
+        return ImageSet(self.labels[rows], paths, pixels, self.honour_exif)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    class_names: list[str]  # in the dataset's native order; labels index this list
+    train: ImageSet
+    test: ImageSet

@@ -1,0 +1,121 @@
+"""The contract between the engine and the three loaders, and the choice among them."""
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from weakref import WeakSet
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cpns.pipelines.decode import require_size
+from cpns.pipelines.errors import UserError
+from cpns.pipelines.index import ImageSet
+from cpns.pipelines.policy import Policy
+
+Batches = Generator[Tensor, None, None]
+
+
+@dataclass(frozen=True)
+class Request:
+    """One batch. A view is a function of its image and its seed, and of nothing else."""
+
+    ids: NDArray[np.int64]  # [b]: rows of the ImageSet, b >= 1
+    view_seeds: NDArray[np.uint64] | None  # [views, b]; None for one view by the evaluation transform
+
+    @property
+    def views(self) -> int:
+        return 1 if self.view_seeds is None else len(self.view_seeds)
+
+
+class Loader(ABC):
+    def __init__(self, policy: Policy, device: torch.device) -> None:
+        self.policy = policy
+        self.device = device
+        self._open_iterators: WeakSet[Batches] = WeakSet()
+
+    def batches(self, images: ImageSet, requests: Iterable[Request]) -> Batches:
+        """One float32 [views * b, 3, size, size] channels-last tensor on the device for each request.
+
+        Row i + b is the second view of row i. The caller owns the tensors, may close the iterator early
+        and may hold several iterators at once. `requests` is read lazily, a few batches ahead.
+        """
+        iterator = self._batches(images, requests)
+        self._open_iterators.add(iterator)
+        return iterator
+
+    @abstractmethod
+    def _batches(self, images: ImageSet, requests: Iterable[Request]) -> Batches: ...
+
+    def close(self) -> None:
+        """End the iterators that are still open, and give back workers and memory."""
+        for iterator in list(self._open_iterators):
+            iterator.close()
+
+
+def _why_dali_cannot_run() -> str | None:
+    try:
+        importlib.import_module("nvidia.dali")
+    except ModuleNotFoundError:
+        return "DALI is not installed"
+    except (ImportError, OSError, RuntimeError) as error:
+        return f"DALI does not load ({error})"
+    return None
+
+
+def _require_usable(name: str, policy: Policy) -> None:
+    if name not in ("resident", "dali", "torchvision"):
+        raise UserError(f"data.loader={name} names no loader. Choose auto, resident, dali or torchvision.")
+    if name == "resident" and policy.crop != "pad":
+        raise UserError(
+            "data.loader=resident keeps small images of one size on the device, and cannot make this "
+            "recipe's resized crops. Set data.loader to auto, dali or torchvision."
+        )
+    if name == "dali" and (obstacle := _why_dali_cannot_run()):
+        raise UserError(
+            f"data.loader=dali cannot run: {obstacle}. Install nvidia-dali-cuda130 (nvidia-dali-cuda120 "
+            "for CUDA 12), or set data.loader=torchvision."
+        )
+
+
+def choose_loader(name: str, policy: Policy, images: ImageSet, device: torch.device) -> tuple[str, str]:
+    """The loader that `name` stands for on this machine, and the reason, for the log."""
+    if policy.crop == "pad" and images.pixels is not None:
+        require_size(images, 0, images.pixels.shape[1:3], policy.size)
+    if name != "auto":
+        _require_usable(name, policy)
+        return name, "named by data.loader"
+    if policy.crop == "pad":
+        megabytes = len(images) * policy.size**2 * 3 / 1e6
+        return "resident", f"small images of one size, {megabytes:.1f} MB in all"
+    if torch.device(device).type != "cuda":
+        return "torchvision", "no GPU to decode on"
+    if obstacle := _why_dali_cannot_run():
+        return "torchvision", obstacle
+    return "dali", "decodes and crops on the GPU"
+
+
+def open_loader(
+    name: str, policy: Policy, device: torch.device, *, max_batch: int, workers: int, backend: str = "auto"
+) -> Loader:
+    """The loader that `choose_loader` named. `max_batch` bounds a request's ids; `backend` is `augment`'s."""
+    _require_usable(name, policy)
+    if workers < 0:
+        raise UserError(f"data.workers is {workers}. It must be 0 or more.")
+    device = torch.device(device)
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    if name == "resident":
+        from cpns.pipelines.resident_loader import ResidentLoader
+
+        return ResidentLoader(policy, device, backend)
+    if name == "dali":
+        from cpns.pipelines.dali_loader import DaliLoader
+
+        return DaliLoader(policy, device, max_batch, workers, backend)
+    from cpns.pipelines.torchvision_loader import TorchvisionLoader
+
+    return TorchvisionLoader(policy, device, workers)

@@ -1,0 +1,86 @@
+"""The reference for every view: Pillow's own operations, one image at a time."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image, ImageEnhance, ImageOps
+from torch import Tensor
+
+from cpns.kernels.edits import Edits, Op
+from cpns.pipelines.decode import load_picture, require_size
+from cpns.pipelines.draws import draw_crop_boxes, draw_edits
+from cpns.pipelines.index import ImageSet
+from cpns.pipelines.loader import Request
+from cpns.pipelines.policy import Policy
+
+_GREY = (128, 128, 128)
+_NEAREST, _BILINEAR, _BICUBIC = Image.Resampling.NEAREST, Image.Resampling.BILINEAR, Image.Resampling.BICUBIC
+
+
+def _affine(view: Image.Image, matrix: tuple[float, ...], resample: Image.Resampling) -> Image.Image:
+    return view.transform(view.size, Image.Transform.AFFINE, matrix, resample, fillcolor=_GREY)
+
+
+_OPERATIONS: dict[Op, Callable[[Image.Image, float], Image.Image]] = {
+    Op.NONE: lambda view, _: view,
+    Op.SHEAR_X: lambda view, slope: _affine(view, (1, slope, 0, 0, 1, 0), _BICUBIC),
+    Op.SHEAR_Y: lambda view, slope: _affine(view, (1, 0, 0, slope, 1, 0), _BICUBIC),
+    Op.TRANSLATE_X: lambda view, share: _affine(view, (1, 0, share * view.width, 0, 1, 0), _NEAREST),
+    Op.TRANSLATE_Y: lambda view, share: _affine(view, (1, 0, 0, 0, 1, share * view.height), _NEAREST),
+    Op.ROTATE: lambda view, degrees: view.rotate(degrees, _NEAREST, fillcolor=_GREY),
+    Op.COLOR: lambda view, factor: ImageEnhance.Color(view).enhance(factor),
+    Op.CONTRAST: lambda view, factor: ImageEnhance.Contrast(view).enhance(factor),
+    Op.SHARPNESS: lambda view, factor: ImageEnhance.Sharpness(view).enhance(factor),
+    Op.BRIGHTNESS: lambda view, factor: ImageEnhance.Brightness(view).enhance(factor),
+    Op.POSTERIZE: lambda view, bits: ImageOps.posterize(view, int(bits)),
+    Op.SOLARIZE: lambda view, threshold: ImageOps.solarize(view, int(np.ceil(threshold))),
+    Op.AUTOCONTRAST: lambda view, _: ImageOps.autocontrast(view),
+    Op.EQUALIZE: lambda view, _: ImageOps.equalize(view),
+    Op.INVERT: lambda view, _: ImageOps.invert(view),
+}
+
+
+def _apply_edits(view: Image.Image, edits: Edits, row: int) -> Image.Image:
+    down, right = edits.shift[row].tolist()
+    view = view.crop((right, down, right + view.width, down + view.height))  # a copy, black outside
+    if edits.flip[row]:
+        view = ImageOps.mirror(view)
+    if edits.brightness[row] != 1:
+        view = ImageEnhance.Brightness(view).enhance(float(edits.brightness[row]))
+    for op, strength in zip(edits.ops[row].tolist(), edits.strengths[row].tolist(), strict=True):
+        view = _OPERATIONS[Op(op)](view, strength)
+    top, left, bottom, right = edits.cutout[row].tolist()
+    view.paste((0, 0, 0), (left, top, right, bottom))
+    return view
+
+
+def _crops(picture: Image.Image, policy: Policy, seeds: NDArray[np.uint64] | None) -> list[Image.Image]:
+    """The picture at the policy's size: once for each seed, or once for evaluation."""
+    size = policy.size
+    if policy.crop == "pad":
+        return [picture] * (1 if seeds is None else len(seeds))
+    if seeds is None:
+        height, width, top, left = policy.evaluation_window(picture.height, picture.width)
+        return [picture.resize((width, height), _BILINEAR).crop((left, top, left + size, top + size))]
+    boxes = draw_crop_boxes(np.tile([picture.height, picture.width], (len(seeds), 1)), seeds)
+    return [
+        picture.crop((left, top, left + width, top + height)).resize((size, size), _BILINEAR)
+        for top, left, height, width in boxes.tolist()
+    ]
+
+
+def render(images: ImageSet, request: Request, policy: Policy) -> Tensor:
+    """A request's views as uint8 [views * b, size, size, 3], on the host."""
+    seeds, count = request.view_seeds, len(request.ids)
+    edits = None if seeds is None else draw_edits(policy, seeds.ravel())
+    pixels = np.empty((request.views * count, policy.size, policy.size, 3), np.uint8)
+    for column, image_id in enumerate(request.ids.tolist()):
+        picture = load_picture(images, image_id)
+        if policy.crop == "pad":
+            require_size(images, image_id, (picture.height, picture.width), policy.size)
+        for view, crop in enumerate(_crops(picture, policy, None if seeds is None else seeds[:, column])):
+            row = view * count + column
+            pixels[row] = np.asarray(crop if edits is None else _apply_edits(crop, edits, row))
+    return torch.from_numpy(pixels)

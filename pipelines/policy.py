@@ -1,0 +1,46 @@
+"""How images become a network's input. `draws` turns a policy and seeds into each view's parameters."""
+
+import math
+from dataclasses import dataclass
+
+from cpns.pipelines.autoaugment import SUB_POLICIES
+from cpns.pipelines.errors import UserError
+
+
+@dataclass(frozen=True)
+class Policy:
+    size: int  # the side of a view
+    crop: str  # "pad": pad and crop images of that size | "resized": a random resized crop
+    padding: int  # black pixels a side, for "pad"
+    flip: bool
+    brightness: float  # the factor is uniform on 1 ± this
+    autoaugment: str  # "none" | "cifar10" | "imagenet"
+    cutout: int  # the side of the black box; 0 for none
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        tables = ("none", *SUB_POLICIES)
+        rules = {
+            "size": (self.size >= 1, "at least 1"),
+            "crop": (self.crop in ("pad", "resized"), "pad or resized"),
+            "padding": (self.padding >= 0, "0 or more"),
+            "brightness": (0 <= self.brightness <= 1, "from 0 to 1"),
+            "autoaugment": (self.autoaugment in tables, f"one of {', '.join(tables)}"),
+            "cutout": (self.cutout >= 0, "0 or more"),
+            "mean": (len(self.mean) == 3 and all(map(math.isfinite, self.mean)), "three numbers"),
+            "std": (len(self.std) == 3 and all(0 < s < math.inf for s in self.std), "three positive numbers"),
+        }
+        for name, (holds, wanted) in rules.items():
+            if not holds:
+                raise UserError(f"The image setting {name} is {getattr(self, name)!r}. It must be {wanted}.")
+
+    def evaluation_window(self, height: int, width: int) -> tuple[int, int, int, int]:
+        """For "resized": the height and width to resize to, and the top and left of the central crop.
+
+        The rounding is that of torchvision's Resize and CenterCrop.
+        """
+        shorter = round(self.size * 256 / 224)
+        longer = int(shorter * max(height, width) / min(height, width))
+        height, width = (shorter, longer) if height <= width else (longer, shorter)
+        return height, width, round((height - self.size) / 2), round((width - self.size) / 2)

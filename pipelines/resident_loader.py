@@ -1,0 +1,49 @@
+"""The loader for small images: the whole set lives on the device, and batches are augmented there."""
+
+from collections.abc import Iterable
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cpns.kernels.augment import augment
+from cpns.pipelines.decode import load_picture, require_size
+from cpns.pipelines.draws import draw_edits
+from cpns.pipelines.index import ImageSet
+from cpns.pipelines.loader import Batches, Loader, Request
+from cpns.pipelines.policy import Policy
+
+
+class ResidentLoader(Loader):
+    def __init__(self, policy: Policy, device: torch.device, backend: str) -> None:
+        super().__init__(policy, device)
+        self._backend = backend
+        self._resident: WeakKeyDictionary[ImageSet, Tensor] = WeakKeyDictionary()
+
+    def _batches(self, images: ImageSet, requests: Iterable[Request]) -> Batches:
+        policy = self.policy
+        if images not in self._resident:
+            self._resident[images] = torch.tensor(_all_pixels(images, policy.size), device=self.device)
+        pixels = self._resident[images]
+        for request in requests:
+            edits = None if request.view_seeds is None else draw_edits(policy, request.view_seeds.ravel())
+            rows = np.tile(request.ids, request.views)
+            yield augment(pixels, rows, edits, policy.mean, policy.std, backend=self._backend)
+
+    def close(self) -> None:
+        super().close()
+        self._resident.clear()
+
+
+def _all_pixels(images: ImageSet, size: int) -> NDArray[np.uint8]:
+    if images.pixels is not None:
+        require_size(images, 0, images.pixels.shape[1:3], size)
+        return np.ascontiguousarray(images.pixels)
+    pixels = np.empty((len(images), size, size, 3), np.uint8)
+    for row in range(len(images)):
+        picture = np.asarray(load_picture(images, row))
+        require_size(images, row, picture.shape[:2], size)
+        pixels[row] = picture
+    return pixels
