@@ -32,9 +32,10 @@ class Request:
 
 
 class Loader(ABC):
-    def __init__(self, policy: Policy, device: torch.device) -> None:
+    def __init__(self, policy: Policy, device: torch.device, max_batch: int) -> None:
         self.policy = policy
         self.device = device
+        self.max_batch = max_batch
         self._open_iterators: WeakSet[Batches] = WeakSet()
 
     def batches(self, images: ImageSet, requests: Iterable[Request]) -> Batches:
@@ -111,11 +112,11 @@ def open_loader(
     if name == "resident":
         from cpns.pipelines.resident_loader import ResidentLoader
 
-        return ResidentLoader(policy, device, backend)
+        return ResidentLoader(policy, device, max_batch, backend)
     if name == "dali":
         from cpns.pipelines.dali_loader import DaliLoader
 
         return DaliLoader(policy, device, max_batch, workers, backend)
     from cpns.pipelines.torchvision_loader import TorchvisionLoader
 
-    return TorchvisionLoader(policy, device, workers)
+    return TorchvisionLoader(policy, device, max_batch, workers)

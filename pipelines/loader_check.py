@@ -4,7 +4,10 @@ from contextlib import closing
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from cpns.kernels.edits import Op
+from cpns.pipelines.draws import draw_edits
 from cpns.pipelines.errors import UserError
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loader import Loader, Request
@@ -12,29 +15,35 @@ from cpns.pipelines.pillow_views import render
 from cpns.pipelines.policy import Policy
 
 _IMAGES = 8
-# A view disagrees if its mean absolute error, in 8-bit levels, is above this. Decoders and resampling
-# round differently, whereas a wrong crop, colour order or buffer costs tens of levels.
+# The limit on a view's mean absolute error, in 8-bit levels. Decoders and resampling round differently,
+# whereas a wrong crop, colour order or buffer costs tens of levels.
 _MOST_LEVELS = 4.0
-# Equalisation and solarisation can turn one level into dozens, so a few training views may disagree.
-_SHARE_EXCUSED_AFTER_AUTOAUGMENT = 0.25
+# These can turn a difference of one level into dozens.
+_AMPLIFIERS = (Op.EQUALIZE, Op.AUTOCONTRAST, Op.SOLARIZE, Op.POSTERIZE)
+
+
+def _steady_seeds(policy: Policy, count: int) -> NDArray[np.uint64]:
+    """Seeds of views whose edits leave a rounding difference small."""
+    seeds = np.arange(32 * count, dtype=np.uint64)
+    amplified = np.isin(draw_edits(policy, seeds).ops, _AMPLIFIERS).any(axis=1)
+    return seeds[~amplified][:count]
 
 
 def check_loader(loader: Loader, policy: Policy, images: ImageSet) -> None:
     """Raise a UserError unless a few evaluation and training views come out as Pillow makes them."""
-    ids = np.linspace(0, len(images) - 1, _IMAGES).astype(np.int64)
-    seeds = np.arange(2 * _IMAGES, dtype=np.uint64).reshape(2, _IMAGES)
-    # Requests of one image each, which no `max_batch` forbids.
-    evaluation = [Request(ids[[column]], None) for column in range(_IMAGES)]
-    training = [Request(ids[[column]], seeds[:, [column]]) for column in range(_IMAGES)]
-    excused = 0 if policy.autoaugment == "none" else _SHARE_EXCUSED_AFTER_AUTOAUGMENT
-    for kind, requests, allowed in (("evaluation", evaluation, 0), ("training", training, excused)):
-        with closing(loader.batches(images, requests)) as batches:
-            views = torch.cat(list(batches)).cpu().permute(0, 2, 3, 1)
-        levels = (views * torch.tensor(policy.std) + torch.tensor(policy.mean)) * 255
-        expected = torch.cat([render(images, request, policy) for request in requests])
-        errors = (levels - expected).abs().mean(dim=(1, 2, 3))
-        if not errors.isfinite().all() or (errors > _MOST_LEVELS).sum() > allowed * len(errors):
-            raise UserError(
-                f"On this machine the loader's {kind} views differ from Pillow's, by up to "
-                f"{errors.max():.1f} of 255 levels on average. Set data.loader=torchvision."
-            )
+    count = min(_IMAGES, loader.max_batch)
+    ids = np.linspace(0, len(images) - 1, count).astype(np.int64)
+    requests = {
+        "evaluation": Request(ids, None),
+        "training": Request(ids, _steady_seeds(policy, 2 * count).reshape(2, count)),
+    }
+    with closing(loader.batches(images, requests.values())) as batches:
+        for (kind, request), batch in zip(requests.items(), batches, strict=True):
+            views = batch.cpu().permute(0, 2, 3, 1)
+            levels = (views * torch.tensor(policy.std) + torch.tensor(policy.mean)) * 255
+            worst = (levels - render(images, request, policy)).abs().mean(dim=(1, 2, 3)).max()
+            if not worst <= _MOST_LEVELS:  # NaN fails too
+                raise UserError(
+                    f"On this machine one of the loader's {kind} views differs from Pillow's by "
+                    f"{worst:.1f} of 255 levels on average. Set data.loader=torchvision."
+                )

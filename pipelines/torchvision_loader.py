@@ -27,8 +27,8 @@ class _Renderer(Dataset[Tensor | UserError]):
 
 
 class TorchvisionLoader(Loader):
-    def __init__(self, policy: Policy, device: torch.device, workers: int) -> None:
-        super().__init__(policy, device)
+    def __init__(self, policy: Policy, device: torch.device, max_batch: int, workers: int) -> None:
+        super().__init__(policy, device, max_batch)
         self._workers = workers
         self._mean = torch.tensor(policy.mean, dtype=torch.float32, device=device)
         self._std = torch.tensor(policy.std, dtype=torch.float32, device=device)

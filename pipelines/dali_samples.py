@@ -1,0 +1,96 @@
+"""What the DALI graph is fed for one request: encoded images, and the region of each view."""
+
+import io
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image
+
+from cpns.pipelines.decode import JPEG_END, decode, load_picture, read_file, require_size
+from cpns.pipelines.draws import draw_crop_boxes
+from cpns.pipelines.index import ImageSet
+from cpns.pipelines.loader import Request
+from cpns.pipelines.policy import Policy
+
+Feed = dict[str, list[NDArray[np.uint8]] | NDArray[np.int32] | NDArray[np.float32]]
+
+# JPEG markers.
+_HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
+_START_OF_SCAN = 0xDA
+_ADOBE = 0xEE
+
+
+def plain_jpeg_shape(encoded: bytes) -> tuple[int, int] | None:
+    """The height and width of a complete 8-bit grey or YCbCr JPEG; None for any other file.
+
+    Only on those files do DALI's decoders and Pillow agree. Reading the header here holds the GIL, which
+    the training loop needs, for a fraction of the time that `Image.open` would.
+    """
+    if not (encoded.startswith(b"\xff\xd8") and encoded.endswith(JPEG_END)):
+        return None
+    shape, position = None, 2
+    while position + 4 < len(encoded) and encoded[position] == 0xFF:
+        marker, body = encoded[position + 1], encoded[position + 4 : position + 19]
+        if marker == _START_OF_SCAN:
+            return shape
+        if marker == _ADOBE and body[11:12] == b"\0":  # the channels are stored untransformed
+            return None
+        if marker in _HUFFMAN_FRAMES:
+            height, width = int.from_bytes(body[1:3]), int.from_bytes(body[3:5])
+            if body[:1] != b"\x08" or body[5:6] not in (b"\1", b"\3") or body[6::3] == b"RGB":
+                return None
+            shape = (height, width) if height and width else None
+        position += 2 + int.from_bytes(encoded[position + 2 : position + 4])
+    return None
+
+
+def _is_upright(encoded: bytes) -> bool:
+    try:
+        return Image.open(io.BytesIO(encoded)).getexif().get(ExifTags.Base.Orientation, 1) == 1
+    except Exception:  # `decode` meets the same damage, and names the file
+        return False
+
+
+def _sample(images: ImageSet, row: int, trust_jpegs: bool) -> tuple[bytes, tuple[int, int]]:
+    """A file that DALI decodes to the image's RGB picture, with that picture's height and width."""
+    if images.paths is None:
+        picture = load_picture(images, row)
+    else:
+        path = images.paths[row]
+        encoded = read_file(path)
+        shape = plain_jpeg_shape(encoded) if trust_jpegs else None
+        if shape and (not images.honour_exif or _is_upright(encoded)):
+            return encoded, shape
+        picture = decode(encoded, path, images.honour_exif)
+    # A PPM file is a short header and the raw pixels, so one graph serves every source.
+    return b"P6 %d %d 255\n" % picture.size + picture.tobytes(), (picture.height, picture.width)
+
+
+def prepare(images: ImageSet, request: Request, policy: Policy, trust_jpegs: bool = True) -> Feed:
+    """The graph's inputs by name. A view is a window, resized, of a box cut from the image.
+
+    Training cuts a box and takes all of it, so that the filter sees nothing outside it, as in torchvision.
+    Evaluation takes a window of the whole image, which equals resizing first and cropping afterwards.
+    """
+    rows = request.ids.tolist()
+    samples = [_sample(images, row, trust_jpegs) for row in rows]
+    feed: Feed = {"encoded": [np.frombuffer(encoded, np.uint8) for encoded, _ in samples]}
+    shapes = np.array([shape for _, shape in samples], np.int64)  # [b, 2]
+    if policy.crop == "pad":
+        for row, (_, shape) in zip(rows, samples, strict=True):
+            require_size(images, row, shape, policy.size)
+        return feed
+    for view in range(request.views):
+        if request.view_seeds is None:
+            corners, extents = np.zeros_like(shapes), shapes
+            windows = np.array([policy.evaluation_window(*shape) for _, shape in samples])
+            scales = shapes / windows[:, :2]
+            starts, ends = windows[:, 2:] * scales, (windows[:, 2:] + policy.size) * scales
+        else:
+            corners, extents = np.split(draw_crop_boxes(shapes, request.view_seeds[view]), 2, axis=1)
+            starts, ends = np.zeros(shapes.shape), extents
+        feed[f"corner{view}"] = np.ascontiguousarray(corners, np.int32)
+        feed[f"extent{view}"] = np.ascontiguousarray(extents, np.int32)
+        feed[f"start{view}"] = np.ascontiguousarray(starts, np.float32)
+        feed[f"end{view}"] = np.ascontiguousarray(ends, np.float32)
+    return feed
