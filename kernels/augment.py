@@ -43,6 +43,11 @@ def augment(
     plan = make_plan(rows, edits, mean, std, height, width)
     if len(rows) == 0:
         views = pixels.new_empty((0, height, width, 3), dtype=torch.float32)
+    elif backend == "triton":
+        # Imported here because Triton is installed only on Linux.
+        from cpns.kernels.augment_triton import augment_triton
+
+        views = augment_triton(pixels.contiguous(), plan)
     else:
         views = augment_torch(pixels.contiguous(), plan)
     return views.permute(0, 3, 1, 2)

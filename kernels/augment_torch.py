@@ -88,30 +88,37 @@ def _per_channel(values: Tensor) -> Tensor:
 
 
 def _to_bytes(values: Tensor) -> Tensor:
-    """Clips in place and truncates. By way of int32, because the CPU vectorises those two casts."""
-    return values.clamp_(0, 255).int().byte()
+    """Clips in place and truncates. By way of int16, because the CPU vectorises those two casts."""
+    return values.clamp_(0, 255).short().byte()
 
 
 def _shear_x(images: Tensor, arguments: Tensor) -> Tensor:
-    _, height, width, _ = images.shape
-    y = torch.arange(height, device=images.device, dtype=torch.float64)[:, None] + 0.5
-    x = torch.arange(width, device=images.device, dtype=torch.float64) + 0.5
-    position = (x + arguments[:, 0, None, None] * y)[..., None]
-    covered = (position >= 0) & (position < width)
-    position = position - 0.5
-    left = position.floor()
-    t = position - left
-    a, b, c, d = (
-        images.gather(2, (left + tap).clamp_(0, width - 1).long().expand_as(images)).short()
-        for tap in (-1, 0, 1, 2)
-    )
-    # The cubic convolution kernel with parameter -1. It is truncated, so the order of operations matters.
-    cubic = b + t * ((c - a) + t * ((2 * (a - b) + c - d) + t * (b - a + d - c)))
-    return torch.where(covered, _to_bytes(cubic), GREY)
+    return _shear_lines(images.permute(3, 0, 1, 2), arguments[:, 0]).permute(1, 2, 3, 0)
 
 
 def _shear_y(images: Tensor, arguments: Tensor) -> Tensor:
-    return _shear_x(images.transpose(1, 2).contiguous(), arguments).transpose(1, 2)
+    return _shear_lines(images.permute(3, 0, 2, 1), arguments[:, 0]).permute(1, 3, 2, 0)
+
+
+def _shear_lines(planes: Tensor, slopes: Tensor) -> Tensor:
+    """Slides each line of `planes`, [3, n, lines, length], along itself."""
+    lines, length = planes.shape[2:]
+    across = torch.arange(lines, device=planes.device, dtype=torch.float64)[:, None] + 0.5
+    along = torch.arange(length, device=planes.device, dtype=torch.float64) + 0.5
+    position = along + slopes[:, None, None] * across
+    covered = (position >= 0) & (position < length)
+    position = (position - 0.5).clamp_(-1, length)
+    left = position.floor()
+    t = position - left
+    a, b, c, d = (
+        planes.gather(3, (left.long() + tap).clamp_(0, length - 1).expand_as(planes)).short()
+        for tap in (-1, 0, 1, 2)
+    )
+    # Cubic convolution with parameter -1. The result is truncated, so the order of operations matters.
+    cubic = (b - a + d - c).double()
+    for coefficient in (2 * (a - b) + c - d, c - a, b):
+        cubic.mul_(t).add_(coefficient)
+    return _to_bytes(cubic).masked_fill_(~covered, GREY)
 
 
 def _warp(images: Tensor, arguments: Tensor) -> Tensor:
