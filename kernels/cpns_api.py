@@ -6,8 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cpns.kernels.backend import resolve_backend
+from cpns.kernels.backend import HAS_TRITON, resolve_backend
 from cpns.kernels.cpns_reference import DISTANCES, SURROGATES, CpnsSettings, reference_terms
+
+if HAS_TRITON:
+    from cpns.kernels.cpns_op import loss_forward
 
 OBJECTIVES = ("default", "literal")
 _FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -91,8 +94,13 @@ def cpns_loss(
 
     settings = CpnsSettings(beta, lam, gamma, intra, distance, surrogate, hold_delta, objective)
     inputs = (features, intra_weight, intra_bias, intra_labels, logits, new_weight, projected)
-    _uses_kernel(backend, settings, inputs)
-    loss, report = reference_terms(*inputs, labels, num_old or 0, new_count, row_count, settings)
+    num_old = 0 if num_old is None else num_old
+    if _uses_kernel(backend, settings, inputs):
+        loss, report, *_ = loss_forward(
+            *inputs, new_count, row_count, num_old, beta, lam, gamma, intra, surrogate == "log", hold_delta
+        )
+    else:
+        loss, report = reference_terms(*inputs, labels, num_old, new_count, row_count, settings)
     return CpnsTerms(loss, *report.unbind())
 
 
