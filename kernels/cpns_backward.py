@@ -53,7 +53,8 @@ from cpns.kernels.cpns_tiles import (
     to_features,
 )
 
-# A lane's scratch is gz + gz̄, gz̄, q and gq [B, J], and c, Δ and gΔ [B, d]: the first three of each pair up to gA.
+# A lane's scratch: gz + gz̄, gz̄, q and gq, each [B, J], and c, Δ and gΔ, each [B, d]. The first three of the
+# former, times the latter, make gA.
 NUM_CLASS_FACTORS = tl.constexpr(4)
 NUM_FEATURE_FACTORS = tl.constexpr(3)
 

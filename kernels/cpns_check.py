@@ -5,8 +5,8 @@ from torch import Tensor
 
 from cpns.kernels.cpns_api import CpnsTerms, cpns_loss
 
-# Every size ends in a partial tile. The width is a multiple of 16, like the networks', so that training
-# reuses the kernels that this check compiles.
+# Every size ends in a partial tile. The width is a multiple of 16, like the networks', so that the
+# compiler vectorises the same loads as in training.
 _NUM_ROWS, _WIDTH, _NUM_INTRA, _NUM_CLASSES, _NUM_OLD = 19, 80, 5, 70, 66
 # The largest error allowed, as a fraction of a tensor's largest entry. Each is well above its format's
 # rounding, and fp32's allows for library products in TF32; a wrong kernel is off by far more.

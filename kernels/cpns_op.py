@@ -9,6 +9,7 @@ from cpns.kernels.cpns_backward import NUM_CLASS_FACTORS, NUM_FEATURE_FACTORS, c
 from cpns.kernels.cpns_forward import NUM_LOSS_VALUES, NUM_VALUES, cpns_forward_kernel
 from cpns.kernels.cpns_tiles import BLOCK_COLUMNS, BLOCK_ROWS, NUM_STATISTICS
 
+# With four warps a tile no longer fits in their registers.
 LAUNCH_OPTIONS = {"num_warps": 8, "num_stages": 3}
 # About the number of multiprocessors of the smaller GPUs. Lanes repeat work, so they only fill idle ones.
 _TARGET_PROGRAMS = 64
@@ -81,7 +82,7 @@ def loss_forward(
     log_surrogate: bool,
     hold_delta: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Return the loss, the nine other fields of `CpnsTerms` as a vector, and four tensors for the backward."""
+    """Return the loss, the other fields of `CpnsTerms` as a vector, and four tensors for the backward."""
     values = features.new_empty((NUM_VALUES, len(features)), dtype=torch.float32)
     statistics, intra_logits, shifts, shifted_logits = _allocate_saved(features, intra_weight, logits)
     # Triton launches on the current device, wherever the tensors are.
