@@ -9,7 +9,7 @@ from cpns.kernels.augment import augment
 from cpns.kernels.edits import Edits, Op
 
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-# Factors such as 1.3 put many results next to a whole number, where a fused multiply-add shows.
+# Factors such as 1.1 put many results next to a whole number, where a fused multiply-add shows.
 _STRENGTHS = {
     Op.SHEAR_X: 0.2,
     Op.SHEAR_Y: -0.3,

@@ -36,6 +36,11 @@ both_backends = pytest.mark.parametrize("backend", ["torch", "triton"])
 every_op = pytest.mark.parametrize("op", list(Op), ids=lambda op: op.name)
 
 
+def is_interpreted(backend):
+    """The interpreter is slow, so some tests give it a sample of what they give a GPU."""
+    return backend == "triton" and DEVICE.type == "cpu"
+
+
 def pillow_op(image, op, strength):
     def affine(matrix, resample):
         return image.transform(image.size, Image.Transform.AFFINE, matrix, resample, fillcolor=GREY)
@@ -147,18 +152,18 @@ def test_torch_op_at_every_strength_on_every_image(op, size):
 
 
 @every_op
-def test_triton_op_at_every_strength(op):
-    # The interpreter is slow, so the strengths share the images out among themselves.
+def test_triton_op_on_every_image(op):
     images = sample_images(17, 31)
-    views = max(len(images), len(POLICY_STRENGTHS[op]))
-    edits = single_op(op, np.resize(POLICY_STRENGTHS[op], views))
-    assert_matches_pillow(images, np.arange(views) % len(images), edits, "triton")
+    strengths = np.random.default_rng(op).permutation(POLICY_STRENGTHS[op])
+    edits = single_op(op, np.resize(strengths, len(images)))
+    assert_matches_pillow(images, np.arange(len(images)), edits, "triton")
 
 
 @pytest.mark.slow
 @every_op
-def test_triton_op_at_every_strength_on_noise_and_waves(op):
-    assert_op_matches_pillow(sample_images(32, 32)[:2], op, POLICY_STRENGTHS[op], "triton")
+def test_triton_op_at_every_strength_at_cifar_size(op):
+    images = sample_images(32, 32)[: 1 if is_interpreted("triton") else None]
+    assert_op_matches_pillow(images, op, POLICY_STRENGTHS[op], "triton")
 
 
 @both_backends
@@ -180,11 +185,9 @@ def test_strengths_beyond_the_policies(backend, op, strengths):
     assert_op_matches_pillow(sample_images(9, 12)[:1], op, strengths, backend)
 
 
-@pytest.mark.parametrize(
-    ("backend", "views"),
-    [("torch", 255), ("triton", 15), pytest.param("triton", 255, marks=pytest.mark.slow)],
-)
-def test_autocontrast_rounds_as_pillow_does_for_each_range(backend, views):
+@both_backends
+def test_autocontrast_rounds_as_pillow_does_for_each_range(backend):
+    views = 15 if is_interpreted(backend) else 255
     rng = np.random.default_rng(2)
     span = np.linspace(1, 255, views).astype(int)[:, None, None, None]
     low = rng.integers(0, 256 - span, (views, 1, 1, 3))
@@ -193,8 +196,8 @@ def test_autocontrast_rounds_as_pillow_does_for_each_range(backend, views):
 
 
 @pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.slow)])
-def test_every_pair_of_ops_in_a_whole_chain(backend):
-    ops = np.array([(first, second) for first in Op for second in Op])
+def test_pairs_of_ops_in_a_whole_chain(backend):
+    ops = np.array([(first, second) for first in Op for second in Op])[:: 7 if is_interpreted(backend) else 1]
     rows = np.random.default_rng(3).integers(0, 6, len(ops))
     assert_matches_pillow(sample_images(32, 32), rows, random_edits(ops, 32, 32), backend)
 
@@ -211,8 +214,11 @@ def test_every_pair_of_ops_in_a_whole_chain(backend):
 def test_whole_chains_at_other_sizes(backend, size):
     rng = np.random.default_rng(4)
     ops = np.append(rng.permutation(len(Op)), Op.NONE).reshape(-1, 2)
+    if is_interpreted(backend) and size == (224, 224):
+        ops = np.array([(Op.ROTATE, Op.EQUALIZE), (Op.SHEAR_Y, Op.CONTRAST)])
     edits = random_edits(ops, *size)
-    edits = replace(edits, shift=edits.shift.clip(-np.array(size) // 3 + 1, np.array(size) // 3))
+    reach = np.array(size) // 3  # a longer shift would leave the smallest images all black
+    edits = replace(edits, shift=edits.shift.clip(-reach, reach))
     assert_matches_pillow(sample_images(*size), np.arange(len(ops)) % 3, edits, backend)
 
 

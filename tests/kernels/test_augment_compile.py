@@ -3,10 +3,14 @@
 import json
 import re
 import sys
+from itertools import product
 
 import pytest
 import torch
 from kernels.compile_targets import SHARED_MEMORY_LIMIT, compile_for, resource_usage, run_without_interpreter
+
+# The assembler may fuse arithmetic that names no rounding mode. A `.nc` load may miss a recent store.
+UNSAFE_INSTRUCTION = re.compile(r"fma|approx|full|\.nc\b|^(add|sub|mul)\.f(32|64)")
 
 
 def describe_compiled_kernel(sm, side):
@@ -27,23 +31,21 @@ def describe_compiled_kernel(sm, side):
 
 
 @pytest.mark.parametrize(
-    ("sm", "side"),
+    "targets",
     [
-        pytest.param(sm, side, marks=() if (sm, side) == (90, 32) else pytest.mark.slow)
-        for sm in SHARED_MEMORY_LIMIT
-        for side in (32, 224)
+        pytest.param([(90, 32)], id="one"),
+        pytest.param(list(product(SHARED_MEMORY_LIMIT, (32, 224))), id="all", marks=pytest.mark.slow),
     ],
 )
-def test_compiles_without_spills_or_inexact_arithmetic(sm, side):
-    report = run_without_interpreter(__file__, sm, side)
-    assert report["shared"] <= SHARED_MEMORY_LIMIT[sm]
-    assert report["stack"] == 0
-    instructions = report["instructions"]
-    assert {"div.rn.f32", "div.rn.f64"} <= set(instructions)
-    # The assembler may fuse arithmetic that names no rounding mode. A `.nc` load may miss a recent store.
-    unsafe = re.compile(r"fma|approx|full|\.nc\b|^(add|sub|mul)\.f(32|64)")
-    assert not list(filter(unsafe.search, instructions))
+def test_compiles_without_spills_or_inexact_arithmetic(targets):
+    reports = run_without_interpreter(__file__, json.dumps(targets))
+    for (sm, side), report in zip(targets, reports, strict=True):
+        target = f"sm_{sm} at {side}x{side}"
+        assert report["shared"] <= SHARED_MEMORY_LIMIT[sm], target
+        assert report["stack"] == 0, target
+        assert {"div.rn.f32", "div.rn.f64"} <= set(report["instructions"]), target
+        assert not list(filter(UNSAFE_INSTRUCTION.search, report["instructions"])), target
 
 
 if __name__ == "__main__":
-    print(json.dumps(describe_compiled_kernel(*map(int, sys.argv[1:]))))
+    print(json.dumps([describe_compiled_kernel(*target) for target in json.loads(sys.argv[1])]))
