@@ -131,8 +131,10 @@ def test_compiles_as_one_graph_while_the_head_grows(backend, compiler):
 
     torch.compiler.reset()
     compiled = torch.compile(under_autocast, fullgraph=True, backend=compiler)
-    # The second task makes the sizes symbolic, and the third must reuse that graph.
-    for task, stance in enumerate(["default", "default", "fail_on_recompile"]):
+    # The second task makes the sizes symbolic, and the third must reuse that graph. That is decided
+    # before Inductor, whose every build takes most of a minute.
+    stances = ["default"] if compiler == "inductor" else ["default", "default", "fail_on_recompile"]
+    for task, stance in enumerate(stances):
         batch = make_batch(num_classes=8 + 3 * task, num_old=5 + 3 * task)
         settings = {"backend": backend, "new_count": zeros() + 2.5}
         with torch.compiler.set_stance(stance):
