@@ -13,9 +13,8 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import nvidia.dali
 import torch
-from nvidia.dali import Pipeline, fn, types
-from nvidia.dali.backend import ReleaseUnusedMemory
 from torch import Tensor
 
 from cpns.kernels.augment import augment
@@ -27,12 +26,14 @@ from cpns.pipelines.loader import Batches, Loader, Request
 from cpns.pipelines.policy import Policy
 
 log = logging.getLogger(__name__)
+dali: Any = nvidia.dali  # its type stubs lack the constants and the backend's functions
 
 _BATCHES_AHEAD = 4
 
 
 def build_graph(policy: Policy, views: int, on_gpu: bool) -> Any:
     """From the inputs that `prepare` names to uint8 [views, size, size, 3] for each image."""
+    fn, types = dali.fn, dali.types
 
     def source(name: str, dtype: Any) -> Any:
         return fn.external_source(name=name, dtype=dtype, ndim=1)
@@ -114,15 +115,26 @@ class DaliLoader(Loader):
 
     def _run(self, inputs: Feed, views: int) -> Any:
         views = 1 if self.policy.crop == "pad" else views  # those views differ only in their edits
-        # A pipeline that has raised cannot run again, so it goes back only after a success.
-        pipeline = self._pipelines.pop(views, None) or self._build(views)
-        # Without a stream argument the outputs are complete on return, so any stream may read them.
-        (crops,) = pipeline.run(**inputs)
-        self._pipelines[views] = pipeline
+        if views not in self._pipelines:
+            self._pipelines[views] = self._build(views)
+        try:
+            # Without a stream argument the outputs are complete on return, so any stream may read them.
+            (crops,) = self._pipelines[views].run(**inputs)
+        except RuntimeError:
+            self._discard(views)  # a pipeline that has raised cannot run again
+            raise
         return crops.as_tensor()
 
+    def _discard(self, views: int) -> None:
+        """Stop a pipeline now, by the call that its destructor makes; DALI has no public one.
+
+        A pipeline is part of a reference cycle. If it were only dropped, a process forked later could
+        collect it, and would wait for ever on threads that a fork does not copy.
+        """
+        self._pipelines.pop(views)._shutdown()
+
     def _build(self, views: int) -> Any:
-        pipeline = Pipeline(
+        pipeline = dali.Pipeline(
             batch_size=self.max_batch,
             num_threads=self._threads,
             device_id=self.device.index if self._on_gpu else None,
@@ -160,6 +172,7 @@ class DaliLoader(Loader):
         while self._in_use:
             self._in_use[0][0].synchronize()
             self._in_use.popleft()
-        self._pipelines.clear()
+        for views in list(self._pipelines):
+            self._discard(views)
         if self._on_gpu:
-            ReleaseUnusedMemory()  # a deleted pipeline's memory otherwise stays in DALI's pool
+            dali.backend.ReleaseUnusedMemory()  # a deleted pipeline's memory otherwise stays in DALI's pool

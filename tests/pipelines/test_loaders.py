@@ -346,3 +346,23 @@ def test_the_start_up_check_refuses_a_loader_that_makes_other_views(fault, kind,
     message = f"{kind} views .* data.loader=torchvision"
     with opened("resident", replace(PAD, **fault)) as loader, pytest.raises(UserError, match=message):
         check_loader(loader, PAD, small)
+
+
+@needs_dali
+def test_no_dali_pipeline_is_left_for_a_forked_workers_garbage_collector(photos, tmp_path):
+    from nvidia.dali import Pipeline
+
+    def running():
+        return sum(type(item) is Pipeline and item._pipe is not None for item in gc.get_objects())
+
+    (tmp_path / "bad.jpg").write_bytes(without_tables(Path(photos.paths[0]).read_bytes()))
+    gc.collect()
+    gc.disable()
+    try:
+        load("dali", RESIZED, photos)
+        assert running() == 0
+        with pytest.raises(UserError):
+            load("dali", RESIZED, file_set([tmp_path / "bad.jpg"]))
+        assert running() == 0
+    finally:
+        gc.enable()
