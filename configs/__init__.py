@@ -1,0 +1,1 @@
+"""Every number of every recipe: YAML files behind the typed schemas of `schema.py`."""

@@ -1,0 +1,12 @@
+# @package _global_
+defaults:
+  - override /dataset: digits
+  - override /method: tagfex
+  - override /plugin: cpns
+scenario: {increment: 2}
+memory: {total: 200}
+model: {backbone: convnet, widths: [16, 32, 64], strides: [1, 2, 1]}
+train:
+  batch_size: 32
+  first: {epochs: 15, lr: 0.05, decay: cosine_by_step, milestones: []}
+  later: {epochs: 15, lr: 0.05, decay: cosine_by_step, milestones: []}

@@ -1,0 +1,2 @@
+defaults: [/schema/component@_here_, _self_]
+name: none

@@ -1,0 +1,12 @@
+device: auto
+precision: auto
+channels_last: true
+fold_batchnorm: true
+compile: auto
+cuda_graph: auto
+overlap_frozen: true
+overlap_trained: false
+kernels: auto
+optimizer: fused
+sync_batchnorm: false
+cudnn_benchmark: true

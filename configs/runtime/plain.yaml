@@ -1,0 +1,12 @@
+device: auto
+precision: fp32
+channels_last: false
+fold_batchnorm: false
+compile: false
+cuda_graph: false
+overlap_frozen: false
+overlap_trained: false
+kernels: torch
+optimizer: plain
+sync_batchnorm: false
+cudnn_benchmark: false

@@ -1,0 +1,150 @@
+"""From a `Config` to the parts of a run, refusing at the start whatever cannot work."""
+
+import inspect
+import os
+from dataclasses import fields
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from hydra.utils import get_class
+
+from cpns.configs.schema import Config
+from cpns.engine.memory import quota
+from cpns.engine.methods.base import Method, Recipe
+from cpns.engine.models.backbones import build_extractor
+from cpns.engine.ranks import Ranks
+from cpns.engine.runtime import Runtime
+from cpns.kernels.backend import resolve_backend
+from cpns.pipelines.datasets import load_dataset
+from cpns.pipelines.errors import UserError
+from cpns.pipelines.loader import Loader, open_loader
+from cpns.pipelines.plan import MIN_IMAGES_PER_RANK, Stream, generator
+from cpns.pipelines.policy import Policy
+from cpns.pipelines.scenario import Scenario, build_scenario, class_order, split_into_tasks
+
+
+def seed_weights(seed: int, *position: int) -> None:
+    """Modules are drawn on the CPU from this seed, so they start alike on every rank and device."""
+    torch.manual_seed(int(generator(seed, Stream.WEIGHTS, *position).integers(2**63)))
+
+
+def make_scenario(config: Config) -> Scenario:
+    data, split = config.data, config.scenario
+    root = Path(data.root or Path(os.environ.get("CPNS_DATA", "data")) / data.dataset)
+    dataset = load_dataset(data.dataset, root)
+    order = class_order(dataset.class_names, split.order, split.order_seed, split.classes)
+    tasks = split_into_tasks(len(order), split.base, split.increment)[: split.max_tasks]
+    if quota(config.memory, tasks[-1].num_seen) < 1:
+        raise UserError(
+            f"The memory leaves some of the {tasks[-1].num_seen} classes without an exemplar. "
+            f"Set memory.total to {tasks[-1].num_seen} or more, or memory.per_class to 1 or more."
+        )
+    return build_scenario(dataset, order, tasks, data.validation)
+
+
+def make_policy(config: Config) -> Policy:
+    augment = config.augment
+    return Policy(
+        size=config.data.image_size,
+        crop=augment.crop,
+        padding=augment.padding,
+        flip=augment.flip,
+        brightness=augment.brightness,
+        autoaugment=augment.autoaugment if augment.strong else "none",
+        cutout=augment.cutout if augment.strong else 0,
+        mean=tuple(augment.mean),
+        std=tuple(augment.std),
+    )
+
+
+def make_method(config: Config) -> Method:
+    seed_weights(config.seed)
+    recipe = Recipe(partial(build_extractor, config.model), config.train.first, config.train.later)
+    method = _instantiate("method", config.method, recipe)
+    if config.plugin._target_:
+        method = _instantiate("plugin", config.plugin, method)
+    if config.bank.views and not method.accepts_bank:
+        raise UserError(
+            f"method={config.method.name} cannot use the feature bank: it has no frozen extractors, or its "
+            "loss needs their features of the very same view. Set bank.views=0."
+        )
+    return method
+
+
+def _instantiate(group: str, component: Any, first_argument: Any) -> Method:
+    settings = {field.name: getattr(component, field.name) for field in fields(component)}
+    del settings["name"]
+    target = settings.pop("_target_")
+    try:
+        kind = get_class(target)
+        inspect.signature(kind).bind(first_argument, **settings)
+    except (ImportError, ValueError, TypeError) as error:
+        raise UserError(f"Cannot build the {group} {target}: {error}") from error
+    return kind(first_argument, **settings)
+
+
+def make_loader(name: str, config: Config, ranks: Ranks) -> Loader:
+    if config.train.batch_size < MIN_IMAGES_PER_RANK * ranks.count:
+        raise UserError(
+            f"train.batch_size={config.train.batch_size} is the global batch, and each of the {ranks.count} "
+            f"ranks needs {MIN_IMAGES_PER_RANK} images of it. Raise it, or use fewer ranks."
+        )
+    workers = config.data.workers
+    if workers is None:
+        workers = min(8, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    # The last batch of an epoch may have taken in a short tail.
+    largest_part = -(-config.train.batch_size // ranks.count) + MIN_IMAGES_PER_RANK
+    return open_loader(
+        name,
+        make_policy(config),
+        ranks.device,
+        max_batch=max(largest_part, config.eval.batch_size),
+        workers=workers,
+        backend=augment_backend(config, ranks.device),
+    )
+
+
+def augment_backend(config: Config, device: torch.device) -> str:
+    """The interpreter is there to check the loss kernel in a real run; on whole images it would take hours."""
+    return resolve_backend(config.runtime.kernels, device) if device.type == "cuda" else "torch"
+
+
+def scaled_epochs(config: Config, epochs: int) -> int:
+    return max(1, round(epochs * config.train.epoch_scale))
+
+
+def task_sizes(config: Config, scenario: Scenario) -> list[int]:
+    """The number of training images of each task, exemplars included."""
+    counts = np.bincount(scenario.train.labels)
+    return [
+        int(counts[task.num_old : task.num_seen].sum())
+        + int(counts[: task.num_old].clip(max=quota(config.memory, max(task.num_old, 1))).sum())
+        for task in scenario.tasks
+    ]
+
+
+def estimate_steps(config: Config, scenario: Scenario) -> int:
+    """The host's own stages only: enough to tell whether compiling will pay."""
+    total = 0
+    for index, size in enumerate(task_sizes(config, scenario)):
+        epochs = scaled_epochs(config, (config.train.later if index else config.train.first).epochs)
+        steps = epochs * -(-size // config.train.batch_size)
+        total += min(steps, config.train.max_steps or steps)
+    return total
+
+
+def check_bank_size(config: Config, scenario: Scenario, runtime: Runtime) -> None:
+    if not config.bank.views:
+        return
+    with torch.device("meta"):
+        width = build_extractor(config.model).width
+    features = max(size * frozen for frozen, size in enumerate(task_sizes(config, scenario)))
+    gigabytes = features * config.bank.views * width * runtime.dtype.itemsize / 1e9
+    if gigabytes > config.bank.max_gb:
+        raise UserError(
+            f"The feature bank would grow to {gigabytes:.3g} GB on each rank, and bank.max_gb is "
+            f"{config.bank.max_gb:g}. Raise that, or lower bank.views."
+        )

@@ -1,0 +1,99 @@
+"""What a method tells the engine. This interface is provisional."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from cpns.configs.schema import Schedule
+from cpns.engine.batch import Batch
+from cpns.engine.models.backbones import Extractor
+from cpns.engine.models.heads import Classifier
+from cpns.pipelines.scenario import Task
+
+
+@dataclass
+class Losses:
+    """The result of one forward pass. The engine minimises the weighted sum of `terms`."""
+
+    terms: dict[str, Tensor]
+    weights: dict[str, float] = field(default_factory=dict)  # 1 where a term has none
+    diagnostics: dict[str, Tensor] = field(default_factory=dict)  # logged only
+    # For plug-ins: the trained extractor's pooled features, and the main head's raw logits.
+    features: Tensor | None = None
+    logits: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Group:
+    """Modules that share an optimiser. Its schedule is stretched to the length of the stage."""
+
+    modules: Sequence[nn.Module]
+    schedule: Schedule
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One run of the step loop, with fresh optimisers. Modules outside `groups` are fixed, in eval mode."""
+
+    name: str
+    epochs: int
+    groups: Sequence[Group]
+    loss: Callable[[Batch], Losses]
+    replay: bool = True  # train on the memory as well as the new classes
+    views: int = 1
+    # Fixed extractors whose features the loss reads. The feature bank may answer for `frozen` with another
+    # view of the image; `teachers` always see the very view that is being trained on.
+    frozen: Sequence[Extractor] = ()
+    teachers: Sequence[Extractor] = ()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The settings that all methods share."""
+
+    new_extractor: Callable[[], Extractor]
+    first: Schedule
+    later: Schedule
+
+    def schedule(self, task: Task) -> Schedule:
+        return self.later if task.index else self.first
+
+
+class Method(nn.Module, ABC):
+    """All that must outlive a task is a submodule, a parameter or a buffer.
+
+    A checkpoint is restored by calling `grow` and `finish` for each finished task, with no training between
+    them, and then loading the weights. So neither may need data.
+    """
+
+    rule = "head"  # the prediction rule that the method's paper reports: "head" or "nme"
+    accepts_bank = False
+
+    @abstractmethod
+    def grow(self, task: Task) -> None:
+        """Make the task's new modules. The engine seeds PyTorch before, and moves them to the device after."""
+
+    @abstractmethod
+    def stages(self, task: Task) -> list[Stage]: ...
+
+    def finish(self, task: Task) -> None:
+        """Runs after the last stage, before herding and evaluation."""
+
+    @abstractmethod
+    def classifier(self) -> Classifier: ...
+
+
+class Expanding(Method):
+    """A method whose main head reads the frozen extractors' features, then a new extractor's."""
+
+    head: nn.Linear
+
+    @property
+    @abstractmethod
+    def newest(self) -> Extractor: ...
+
+    @abstractmethod
+    def new_feature_head(self, task: Task) -> tuple[nn.Linear, int]:
+        """After the first task: the head that reads only the new features, and its first new-class output."""

@@ -1,0 +1,81 @@
+"""Feature extractors. Each maps images [B, 3, H, W] to its last feature map [B, width, h, w]."""
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cpns.configs.schema import ModelConfig
+
+
+class ConvNorm(nn.Module):
+    """A convolution and its BatchNorm: the unit that `fold_batchnorm` turns into one convolution."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
+        self.norm = nn.BatchNorm2d(outputs)
+        nn.init.kaiming_normal_(self.conv.weight, mode="fan_out", nonlinearity="relu")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self.conv(x))
+
+
+class ZeroPadShortcut(nn.Module):
+    """ResNet-32's downsampling shortcut: the even rows and columns, and as many zero channels again."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, 0, x.shape[1]))
+
+
+class BasicBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, shortcut: nn.Module) -> None:
+        super().__init__()
+        self.inner = ConvNorm(inputs, outputs, 3, stride=outputs // inputs)
+        self.outer = ConvNorm(outputs, outputs, 3)
+        self.shortcut = shortcut
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.outer(self.inner(x).relu_()).add_(self.shortcut(x)).relu_()
+
+
+class Extractor(nn.Module):
+    def __init__(self, layers: list[nn.Module], width: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(*layers)
+        self.width = width
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.layers(images)
+
+
+def pool(feature_map: Tensor) -> Tensor:
+    return feature_map.mean((2, 3))
+
+
+def build_extractor(model: ModelConfig) -> Extractor:
+    if model.backbone == "resnet18":
+        return _resnet(_resnet18_stem(model.stem), [64, 128, 256, 512], blocks=2, learnt_shortcut=True)
+    if model.backbone == "resnet32":
+        stem = [ConvNorm(3, 16, 3), nn.ReLU(inplace=True)]
+        return _resnet(stem, [16, 32, 64], blocks=5, learnt_shortcut=False)
+    layers: list[nn.Module] = []
+    for inputs, outputs, stride in zip([3, *model.widths], model.widths, model.strides, strict=False):
+        layers += [ConvNorm(inputs, outputs, 3, stride), nn.ReLU(inplace=True)]
+    return Extractor(layers, model.widths[-1])
+
+
+def _resnet18_stem(stem: str) -> list[nn.Module]:
+    first = ConvNorm(3, 64, 7, stride=2) if stem == "standard" else ConvNorm(3, 64, 3)
+    pooling = [] if stem == "small" else [nn.MaxPool2d(3, stride=2, padding=1)]
+    return [first, nn.ReLU(inplace=True), *pooling]
+
+
+def _resnet(stem: list[nn.Module], widths: list[int], blocks: int, learnt_shortcut: bool) -> Extractor:
+    layers, inputs = list(stem), widths[0]
+    for outputs in widths:
+        for _ in range(blocks):
+            shortcut: nn.Module = nn.Identity()
+            if outputs != inputs:
+                shortcut = ConvNorm(inputs, outputs, 1, stride=2) if learnt_shortcut else ZeroPadShortcut()
+            layers.append(BasicBlock(inputs, outputs, shortcut))
+            inputs = outputs
+    return Extractor(layers, widths[-1])

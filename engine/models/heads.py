@@ -1,0 +1,44 @@
+"""Linear heads, and the classifier that puts one on a row of extractors."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from cpns.engine.models.backbones import Extractor, pool
+
+
+def linear(inputs: int, outputs: int) -> nn.Linear:
+    """Weights uniform on ±√(3/inputs) and zero biases, as in PyCIL and TagFex."""
+    layer = nn.Linear(inputs, outputs)
+    nn.init.kaiming_uniform_(layer.weight, nonlinearity="linear")
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+@torch.no_grad()
+def grown(head: nn.Linear, inputs: int, outputs: int) -> nn.Linear:
+    """A fresh, larger head with `head` in its top-left corner."""
+    larger = linear(inputs, outputs)
+    larger.weight[: head.out_features, : head.in_features] = head.weight
+    larger.bias[: head.out_features] = head.bias
+    return larger
+
+
+@torch.no_grad()
+def align_weights(head: nn.Linear, num_old: int) -> None:
+    """Scale the new classes' rows to the mean length of the old ones. Biases stay."""
+    lengths = head.weight.norm(dim=1)
+    head.weight[num_old:] *= lengths[:num_old].mean() / lengths[num_old:].mean()
+
+
+class Classifier(nn.Module):
+    """What a method leaves for inference: a head on the joined, pooled features of its extractors."""
+
+    def __init__(self, extractors: Iterable[Extractor], head: nn.Module) -> None:
+        super().__init__()
+        self.extractors = nn.ModuleList(extractors)
+        self.head = head
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(torch.cat([pool(extractor(images)) for extractor in self.extractors], dim=1))

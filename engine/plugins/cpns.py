@@ -1,0 +1,121 @@
+"""CPNS (Zhang, Chu and Li, 2026) on a host that adds an extractor per task. docs/cpns.md has the objective."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from cpns.configs.schema import Schedule
+from cpns.engine.batch import Batch
+from cpns.engine.methods.base import Expanding, Group, Losses, Method, Stage
+from cpns.engine.methods.losses import precise
+from cpns.engine.models.heads import linear
+from cpns.engine.plugins.base import Plugin
+from cpns.kernels import cpns_loss
+from cpns.pipelines.errors import UserError
+from cpns.pipelines.scenario import Task
+
+
+class Cpns(Plugin):
+    host: Expanding
+
+    def __init__(
+        self,
+        host: Method,
+        *,
+        intra: bool,
+        inter: bool,
+        staged: bool,
+        intra_epochs: int,
+        joint_epochs: int | None,
+        projector: Schedule,
+        projector_joint_lr: float,
+        **objective: Any,
+    ) -> None:
+        """`objective` holds the keywords that go to `cpns_loss` as they are."""
+        if not isinstance(host, Expanding):
+            raise UserError("plugin=cpns needs a method that adds an extractor per task: der or tagfex.")
+        super().__init__(host)
+        self.intra, self.inter, self.staged, self.objective = intra, inter, staged, objective
+        self.intra_epochs, self.joint_epochs = intra_epochs, joint_epochs
+        self.alignment_schedule = projector
+        self.tracking_schedule = replace(projector, lr=projector_joint_lr, decay="constant")
+
+    def grow(self, task: Task) -> None:
+        super().grow(task)
+        width = self.host.newest.width
+        if task.index == 0:
+            # Never the main head: that costs some ten points of accuracy in later tasks.
+            self.first_head = linear(width, task.num_new)
+        else:
+            self.projector = linear(self.host.head.in_features - width, width)
+
+    def stages(self, task: Task) -> list[Stage]:
+        host, *afterwards = self.host.stages(task)
+        with_intra = host
+        if self.intra:
+            with_intra = replace(host, loss=partial(self._losses, task, host, inter=False))
+        if task.index == 0:
+            own_head = [Group([self.first_head], host.groups[0].schedule)] if self.intra else []
+            return [replace(with_intra, groups=[*host.groups, *own_head]), *afterwards]
+
+        stages = []
+        if self.staged:
+            stages.append(replace(with_intra, name="intra", epochs=self.intra_epochs, replay=False))
+        if self.staged and self.inter:
+            stages.append(
+                replace(
+                    host,
+                    name="projector",
+                    epochs=self.alignment_schedule.epochs,
+                    groups=[Group([self.projector], self.alignment_schedule)],
+                    loss=self._alignment_losses,
+                    teachers=[self.host.newest],
+                )
+            )
+        joint = with_intra
+        if self.inter:
+            joint = replace(
+                host,
+                groups=[*host.groups, Group([self.projector], self.tracking_schedule)],
+                loss=partial(self._losses, task, host, inter=True),
+            )
+        return [*stages, replace(joint, name="joint", epochs=self.joint_epochs or host.epochs), *afterwards]
+
+    def _alignment_losses(self, batch: Batch) -> Losses:
+        error = precise(batch.teachers[0]) - self.projector(torch.cat(batch.frozen, dim=1))
+        return Losses({"projection": batch.mean(error.square().sum(1))})
+
+    def _losses(self, task: Task, host: Stage, batch: Batch, *, inter: bool) -> Losses:
+        losses = host.loss(batch)
+        assert losses.features is not None
+        head: nn.Linear
+        head, first_new = self.host.new_feature_head(task) if task.index else (self.first_head, 0)
+        inter_inputs: dict[str, Any] = {}
+        if inter:
+            inter_inputs = {
+                "logits": losses.logits,
+                "new_weight": self.host.head.weight[:, -self.host.newest.width :],
+                "projected": self.projector(torch.cat(batch.frozen, dim=1)),
+                "num_old": task.num_old,
+                "labels": batch.labels,
+            }
+        terms = cpns_loss(
+            losses.features,
+            head.weight,
+            head.bias,
+            torch.where(batch.is_new, batch.labels - task.num_old + first_new, -1),
+            new_count=batch.new_count,
+            row_count=batch.row_count,
+            intra=float(self.intra),
+            backend=batch.kernels,
+            **inter_inputs,
+            **self.objective,
+        )._asdict()
+        losses.terms["cpns"] = terms.pop("loss")
+        losses.diagnostics |= {
+            f"cpns_{name}": value for name, value in terms.items() if inter or name.startswith("intra")
+        }
+        return losses

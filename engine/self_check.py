@@ -1,0 +1,27 @@
+"""Before training: each fast path against its reference, on this hardware, which we may never have seen."""
+
+from cpns.configs.schema import Config
+from cpns.engine.assembly import augment_backend
+from cpns.engine.runtime import Runtime
+from cpns.pipelines.errors import UserError
+from cpns.pipelines.index import ImageSet
+from cpns.pipelines.loader import Loader
+from cpns.pipelines.loader_check import check_loader
+
+
+def check_fast_paths(config: Config, runtime: Runtime, name: str, loader: Loader, images: ImageSet) -> None:
+    """`name` is the loader's."""
+    try:
+        if runtime.loss_kernel == "triton" and config.plugin.name == "cpns":
+            from cpns.kernels.cpns_check import check_cpns_kernel
+
+            variant = {"surrogate": config.plugin.surrogate, "hold_delta": config.plugin.hold_delta}
+            check_cpns_kernel(runtime.device, runtime.dtype, **variant)
+        if augment_backend(config, runtime.device) == "triton" and name != "torchvision":
+            from cpns.kernels.augment_check import check_augment_kernel
+
+            check_augment_kernel(runtime.device, size=(config.data.image_size, config.data.image_size))
+    except RuntimeError as error:
+        raise UserError(f"A kernel failed its start-up check. Set runtime.kernels=torch.\n{error}") from error
+    if name == "dali":
+        check_loader(loader, loader.policy, images)

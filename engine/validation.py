@@ -1,0 +1,70 @@
+"""What a schema's types cannot say: the choices and ranges of settings."""
+
+import math
+from fnmatch import fnmatchcase
+from typing import Any
+
+from cpns.configs.schema import Config
+from cpns.pipelines.errors import UserError
+
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "data.loader": ("auto", "resident", "dali", "torchvision"),
+    "model.backbone": ("resnet18", "resnet32", "convnet"),
+    "model.stem": ("small", "standard", "fine"),
+    "*.*.decay": ("step", "cosine", "cosine_by_step", "constant"),
+    "*.*.optimizer": ("sgd", "adam"),
+    "runtime.device": ("auto", "cpu", "cuda"),
+    "runtime.precision": ("auto", "fp32", "bf16", "fp16"),
+    "runtime.compile": ("auto", True, False),
+    "runtime.cuda_graph": ("auto", True, False),
+    "runtime.kernels": ("auto", "triton", "torch"),
+    "runtime.optimizer": ("fused", "apex", "plain"),
+    "plugin.surrogate": ("probability", "log"),
+    "plugin.distance": ("kl", "mse", "cross_entropy", "wasserstein"),
+    "plugin.objective": ("default", "literal"),
+}
+_POSITIVE = (
+    *("*epochs", "*lr", "*temperature", "*.batch_size", "*every", "data.image_size", "bank.max_gb"),
+    *("scenario.base", "scenario.increment", "scenario.max_tasks", "model.widths", "model.strides"),
+    *("train.epoch_scale", "train.max_steps", "train.clip_norm"),
+    *("method.attention_heads", "method.projector_ratios"),
+)
+_NOT_NEGATIVE = (
+    *("*seed", "*.weight_decay", "*.milestones", "*_weight", "memory.*", "data.workers", "bank.views"),
+    *("run.profile_steps", "plugin.lam", "plugin.gamma", "plugin.beta"),
+)
+_BELOW_ONE = ("data.validation", "*.momentum")
+
+
+def check_config(config: Config, settings: dict[str, Any]) -> None:
+    """`settings` is `config` by dotted name."""
+    increment = config.scenario.increment
+    sizes = increment if isinstance(increment, list) else [increment]
+    if not sizes or any(type(size) is not int for size in sizes):
+        raise UserError(f"scenario.increment is {increment!r}. Give a whole number, or a list like [5,1,3].")
+    for key, value in settings.items():
+        for item in value if isinstance(value, list) else [value]:
+            if item is not None and (wanted := _unmet_rule(key, item)):
+                raise UserError(f"{key} is {value!r}, and must be {wanted}.")
+    if (config.memory.total is None) == (config.memory.per_class is None):
+        raise UserError("Set exactly one of memory.total and memory.per_class.")
+    if not config.model.widths or len(config.model.widths) != len(config.model.strides):
+        raise UserError("model.widths and model.strides need one entry each for every layer.")
+
+
+def _unmet_rule(key: str, value: Any) -> str | None:
+    def among(*patterns: str) -> bool:
+        return any(fnmatchcase(key, pattern) for pattern in patterns)
+
+    for pattern, choices in _CHOICES.items():
+        if among(pattern) and value not in choices:
+            return "one of " + ", ".join(str(choice).lower() for choice in choices)
+    if isinstance(value, float) and not math.isfinite(value):
+        return "finite"
+    if among(*_POSITIVE) and value <= 0:
+        return "above 0"
+    if among(*_NOT_NEGATIVE) and value < 0:
+        return "0 or more"
+    if among(*_BELOW_ONE) and not 0 <= value < 1:
+        return "at least 0 and below 1"
+    return None

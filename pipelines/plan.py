@@ -1,0 +1,82 @@
+"""The sampling plan: which images, in which views, make up each step.
+
+Everything here is a function of its arguments. No generator carries over from one epoch to the next, so
+a run can start at any task, and every rank derives the same global batch without talking to the others.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+# BatchNorm cannot train on one row, and a batch is never padded: that would corrupt its statistics.
+MIN_IMAGES_PER_RANK = 2
+
+
+class Stream(IntEnum):
+    """The uses of a seed. Each has its own stream, so that none disturbs another."""
+
+    WEIGHTS = 1
+    BATCHES = 2
+    BANK = 3
+    VALIDATION = 4
+
+
+def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, *position)))
+
+
+def draw_view_seeds(random: np.random.Generator, views: int, images: int) -> NDArray[np.uint64]:
+    return random.integers(2**64, size=(views, images), dtype=np.uint64)
+
+
+def rank_slice(size: int, rank: int, ranks: int) -> slice:
+    """A rank's part of a global batch. The parts differ by at most one image."""
+    return slice(size * rank // ranks, size * (rank + 1) // ranks)
+
+
+@dataclass(frozen=True)
+class PlannedBatch:
+    """A global batch."""
+
+    epoch: int
+    ids: NDArray[np.int64]  # [b]
+    view_seeds: NDArray[np.uint64]  # [views, b]
+
+
+class StagePlan:
+    """Every epoch is one uniform shuffle of `ids`, cut into full batches and a tail."""
+
+    def __init__(
+        self,
+        ids: NDArray[np.int64],
+        *,
+        seed: int,
+        task: int,
+        stage: int,
+        epochs: int,
+        views: int,
+        batch_size: int,
+        ranks: int,
+        max_steps: int | None = None,
+    ) -> None:
+        smallest_batch = MIN_IMAGES_PER_RANK * ranks
+        # A stage with too few images to go round shows each of them several times, in different views.
+        self._ids = np.tile(ids, -(-smallest_batch // len(ids)))
+        self._seed, self._task, self._stage, self._views = seed, task, stage, views
+        # No batch starts so late that it would be too small: such a tail joins the batch before it.
+        self._edges = [*range(0, len(self._ids) - smallest_batch + 1, batch_size), len(self._ids)]
+        self.steps_per_epoch = len(self._edges) - 1
+        self.steps = min(epochs * self.steps_per_epoch, max_steps or epochs * self.steps_per_epoch)
+
+    def __iter__(self) -> Iterator[PlannedBatch]:
+        for step in range(self.steps):
+            epoch, index = divmod(step, self.steps_per_epoch)
+            if index == 0:
+                random = generator(self._seed, Stream.BATCHES, self._task, self._stage, epoch)
+                order = random.permutation(self._ids)
+                view_seeds = draw_view_seeds(random, self._views, len(order))
+            part = slice(self._edges[index], self._edges[index + 1])
+            yield PlannedBatch(epoch, order[part], view_seeds[:, part])

@@ -1,0 +1,128 @@
+"""A dataset cut into tasks. From here on, a label is a position in the class order."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+import yaml
+from numpy.typing import NDArray
+
+from cpns.pipelines.errors import UserError
+from cpns.pipelines.index import Dataset, ImageSet
+from cpns.pipelines.plan import Stream, generator
+
+
+@dataclass(frozen=True)
+class Task:
+    """Task `index` adds the labels from `num_old` up to `num_seen`."""
+
+    index: int
+    num_old: int
+    num_seen: int
+
+    @property
+    def num_new(self) -> int:
+        return self.num_seen - self.num_old
+
+
+@dataclass(frozen=True)
+class Scenario:
+    class_names: list[str]
+    tasks: list[Task]
+    train: ImageSet
+    test: ImageSet
+
+    def new_ids(self, task: Task) -> NDArray[np.int64]:
+        """The training images of the task's own classes."""
+        return np.flatnonzero((self.train.labels >= task.num_old) & (self.train.labels < task.num_seen))
+
+    def test_ids(self, task: Task) -> NDArray[np.int64]:
+        """The test images of every class seen by the end of the task."""
+        return np.flatnonzero(self.test.labels < task.num_seen)
+
+
+def class_order(names: Sequence[str], order: str, seed: int, classes: Sequence[str] | None) -> list[int]:
+    """The native index of the class that receives each label. `order` is shuffled, native or a file."""
+    if classes is not None:
+        return _indices_by_name(names, classes)
+    if order == "native":
+        return list(range(len(names)))
+    if order == "shuffled":
+        # The literature's orders come from NumPy's legacy generator; `default_rng` gives others.
+        return np.random.RandomState(seed).permutation(len(names)).tolist()
+    return _read_order(Path(order).expanduser(), len(names))
+
+
+def _read_order(path: Path, num_classes: int) -> list[int]:
+    """TagFex's format: a YAML file whose `class_order` lists native indices."""
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"scenario.order must be shuffled, native or a YAML file: {error}") from error
+    order = content.get("class_order") if isinstance(content, dict) else None
+    is_numbers = isinstance(order, list) and all(type(index) is int for index in order)
+    if not is_numbers or sorted(cast(list[int], order)) != list(range(num_classes)):
+        raise UserError(f"{path} needs a list `class_order` with each of 0 to {num_classes - 1} once.")
+    return cast(list[int], order)
+
+
+def _indices_by_name(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
+    index_of = {name: index for index, name in enumerate(names)}
+    for name, count in Counter(wanted).items():
+        if count > 1:
+            raise UserError(f"scenario.classes names {name!r} {count} times. Name each class once.")
+        if name not in index_of:
+            examples = ", ".join(map(repr, get_close_matches(name, names) or names[:3]))
+            raise UserError(f"scenario.classes names {name!r}, which the dataset lacks. It has {examples}.")
+    return [index_of[name] for name in wanted]
+
+
+def split_into_tasks(num_classes: int, base: int | None, increment: int | Sequence[int]) -> list[Task]:
+    """One increment repeats until the classes run out; a list gives each task after the base its size."""
+    if isinstance(increment, int):
+        edges = [0, *range(base or increment, num_classes, increment), num_classes]
+        needed = base or 0
+    else:
+        edges = np.cumsum([0, *([base] if base else []), *increment]).tolist()
+        needed = edges[-1]
+    if needed > num_classes:
+        raise UserError(
+            f"scenario.base and scenario.increment ask for {needed} classes, and there are {num_classes}."
+        )
+    if edges[1] < 2:
+        raise UserError("The first task needs at least 2 classes. Raise scenario.base, or add classes.")
+    return [Task(index, edges[index], edges[index + 1]) for index in range(len(edges) - 1)]
+
+
+def build_scenario(dataset: Dataset, order: list[int], tasks: list[Task], validation: float = 0) -> Scenario:
+    """With `validation` > 0, that fraction of each class's training images replaces the test images."""
+    train, test = _hold_out(dataset.train, validation) if validation else (dataset.train, dataset.test)
+    order = order[: tasks[-1].num_seen]
+    label_of = np.full(len(dataset.class_names), -1)
+    label_of[order] = np.arange(len(order))
+
+    def relabel(images: ImageSet) -> ImageSet:
+        kept = images.select(np.flatnonzero(label_of[images.labels] >= 0))
+        return replace(kept, labels=label_of[kept.labels])
+
+    scenario = Scenario([dataset.class_names[i] for i in order], tasks, relabel(train), relabel(test))
+    tested = np.bincount(scenario.test.labels, minlength=len(order))
+    for task in tasks:
+        if not tested[task.num_old : task.num_seen].any():
+            names = ", ".join(map(repr, scenario.class_names[task.num_old : task.num_seen][:5]))
+            raise UserError(f"Task {task.index + 1} ({names}) has no test image. Add some for its classes.")
+    return scenario
+
+
+def _hold_out(images: ImageSet, fraction: float) -> tuple[ImageSet, ImageSet]:
+    """The split ignores the run's seeds, so that all the runs of a study are scored on the same images."""
+    held = np.zeros(len(images), dtype=bool)
+    for label in np.unique(images.labels):
+        members = np.flatnonzero(images.labels == label)
+        count = min(max(1, round(fraction * len(members))), len(members) - 1)
+        held[generator(0, Stream.VALIDATION, int(label)).choice(members, count, replace=False)] = True
+    return images.select(np.flatnonzero(~held)), images.select(np.flatnonzero(held))
