@@ -108,6 +108,7 @@ class RuntimeConfig:
     optimizer: str = MISSING
     sync_batchnorm: bool = MISSING
     cudnn_benchmark: bool = MISSING
+    reuse_cpu_memory: bool = MISSING
 
 
 @dataclass

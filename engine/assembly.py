@@ -108,7 +108,7 @@ def make_loader(name: str, config: Config, ranks: Ranks) -> Loader:
 
 
 def augment_backend(config: Config, device: torch.device) -> str:
-    """The interpreter is there to check the loss kernel in a real run; on whole images it would take hours."""
+    """On a CPU the interpreter can check the loss kernel in a real run, but is too slow for images."""
     return resolve_backend(config.runtime.kernels, device) if device.type == "cuda" else "torch"
 
 

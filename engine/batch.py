@@ -89,7 +89,7 @@ class Batch:
         return self._ranks.sum_(term.detach().clone()) / self._ranks.count
 
     def gather(self, rows: Tensor) -> Tensor:
-        """All ranks' rows [R, d] in the order of `all_labels`. Gradients return to the rank that owns a row."""
+        """All ranks' rows [R, d] in the order of `all_labels`. A row's gradient returns to its owner."""
         if self._ranks.count == 1:
             return rows
         # A sum of zero-padded parts, since all_gather needs parts of one size.

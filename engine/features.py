@@ -70,7 +70,8 @@ class FeatureCache:
                 missing[here, column] = False
         # Images that lack the same extractors are loaded together, once.
         for pattern in np.unique(missing[missing.any(axis=1)], axis=0):
-            rows, columns = np.flatnonzero((missing == pattern).all(axis=1)), np.flatnonzero(pattern)
+            rows = np.flatnonzero((missing == pattern).all(axis=1))
+            columns = np.flatnonzero(pattern).tolist()
             fresh = self._read([extractors[column] for column in columns], self._images, ids[rows])
             for column, block in zip(columns, fresh.split([widths[c] for c in columns], dim=1), strict=True):
                 blocks[column][torch.from_numpy(rows)] = block

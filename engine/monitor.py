@@ -54,7 +54,7 @@ class Monitor:
     def _profiler(self, name: str, steps: int) -> torch.profiler.profile:
         path = self._folder / "traces" / name
         path.parent.mkdir(exist_ok=True)
-        active = min(self.settings.profile_steps, steps)
+        active = min(self.settings.profile_steps, max(1, steps - 1))
         skipped = min(_STEPS_BEFORE_PROFILING, steps - active)
         return torch.profiler.profile(
             schedule=torch.profiler.schedule(wait=0, warmup=skipped, active=active, repeat=1),

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from cpns.configs.schema import Config
-from cpns.engine import assembly
+from cpns.engine import __version__, assembly
 from cpns.engine.evaluation import summarise
 from cpns.engine.learner import Learner
 from cpns.engine.monitor import Monitor
@@ -138,8 +138,8 @@ def _publish(
 
 
 def _versions(loader: str) -> dict[str, str]:
-    packages = ["cpns", "torch", "torchvision", "numpy", "pillow", *(["triton"] if HAS_TRITON else [])]
-    versions = {"python": platform.python_version(), "cuda": str(torch.version.cuda)}
+    packages = ["torch", "torchvision", "numpy", "pillow", *(["triton"] if HAS_TRITON else [])]
+    versions = {"cpns": __version__, "python": platform.python_version(), "cuda": str(torch.version.cuda)}
     versions |= {package: version(package) for package in packages}
     if loader == "dali":
         from nvidia import dali

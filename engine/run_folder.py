@@ -7,8 +7,9 @@ import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from io import BytesIO
 from pathlib import Path
-from typing import IO, Any, TypedDict
+from typing import Any, TypedDict
 
 import torch
 import yaml
@@ -69,17 +70,16 @@ class RunFolder:
             lock.release()
 
     def write_config(self, config: Config) -> None:
-        with _replacing(self.path / "config.yaml") as file:
-            yaml.safe_dump(asdict(config), file, encoding="utf-8", allow_unicode=True, sort_keys=False)
+        text = yaml.safe_dump(asdict(config), allow_unicode=True, sort_keys=False)
+        _replace(self.path / "config.yaml", text.encode())
 
     def write_results(self, results: dict[str, Any]) -> None:
-        with _replacing(self.path / "results.json") as file:
-            file.write(json.dumps(results, indent=1).encode())
+        _replace(self.path / "results.json", json.dumps(results, indent=1).encode())
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
-        tasks = len(checkpoint["history"])
-        with _replacing(self._checkpoints / f"task-{tasks:04d}.pt") as file:
-            torch.save(checkpoint, file)
+        tasks, content = len(checkpoint["history"]), BytesIO()
+        torch.save(checkpoint, content)  # straight into a file, it would hide why a write failed
+        _replace(self._checkpoints / f"task-{tasks:04d}.pt", content.getbuffer())
         (self._checkpoints / f"task-{tasks - _CHECKPOINTS_KEPT:04d}.pt").unlink(missing_ok=True)
 
     def read_checkpoint(self) -> Checkpoint | None:
@@ -102,18 +102,15 @@ class RunFolder:
         return None
 
 
-@contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
+def _replace(path: Path, content: bytes | memoryview) -> None:
     """A reader finds the old file or the whole new one, whenever the process dies."""
     partial = path.with_suffix(".partial")
     try:
         with partial.open("wb") as file:
-            yield file
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    except (OSError, RuntimeError) as error:  # torch.save turns a failed write into a RuntimeError
+    except OSError as error:
         partial.unlink(missing_ok=True)
-        raise UserError(
-            f"Cannot write {path}: {error.__context__ or error}. Make room, then run the same command to go on."
-        ) from error
+        raise UserError(f"Cannot write {path}: {error.strerror}. The same command will go on.") from error

@@ -1,5 +1,7 @@
 """How a run computes: `runtime.*` resolved against this machine, with the reason for each choice."""
 
+import ctypes
+import platform
 import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -19,7 +21,7 @@ from cpns.pipelines.errors import UserError
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Compiling costs about a minute. A GPU repays that by the step; a CPU, slowly, by the image.
 _STEPS_WORTH_COMPILING_ON_GPU = 5_000
-_ROWS_WORTH_COMPILING_ON_CPU = 1_000_000
+_ROWS_WORTH_COMPILING_ON_CPU = 5_000_000
 
 
 @dataclass
@@ -39,6 +41,8 @@ class Runtime:
         on_gpu = self.device.type == "cuda"
         if on_gpu:
             torch.backends.cudnn.benchmark = self.settings.cudnn_benchmark
+        elif self.settings.reuse_cpu_memory and platform.libc_ver()[0] == "glibc":
+            _keep_freed_memory()
         # These last the whole run, because the allocator keeps each stream's memory apart.
         self.frozen_stream = torch.cuda.Stream() if on_gpu and self.settings.overlap_frozen else None
         self.branch_stream = torch.cuda.Stream() if on_gpu and self.settings.overlap_trained else None
@@ -50,7 +54,7 @@ class Runtime:
         return torch.autocast(self.device.type, self.dtype if enabled else None, enabled, cache_enabled=False)
 
     def forward(self, full_batch: bool) -> Forward:
-        """Only the full batch is compiled: the tail has another size in every task, and comes once an epoch."""
+        """Only the full batch is compiled: the tail comes once an epoch, in a size that tasks change."""
         return self._compiled if self._compiled and full_batch else nn.Module.__call__
 
     def place(self, model: nn.Module) -> None:
@@ -85,15 +89,23 @@ def resolve_runtime(config: Config, ranks: Ranks, planned_steps: int) -> Runtime
         apex_fused_sgd(ranks.device)
     if settings.sync_batchnorm and ranks.count > 1 and ranks.device.type != "cuda":
         raise UserError("runtime.sync_batchnorm=true needs GPUs: PyTorch has no SyncBatchNorm for CPUs.")
-    choices: dict[str, tuple[Any, str]] = {
-        "precision": _precision(settings.precision, ranks.device),
-        "kernel": _loss_kernel(config, ranks.device),
-        "compile": _compile(settings.compile, ranks.device, planned_steps, config.train.batch_size),
-        "cuda_graph": _cuda_graph(settings, ranks),
-    }
-    precision, kernel, compiled, cuda_graph = (choice for choice, _ in choices.values())
-    reasons = {name: reason for name, (_, reason) in choices.items()}
+    precision, why_precision = _precision(settings.precision, ranks.device)
+    kernel, why_kernel = _loss_kernel(config, ranks.device)
+    compiled, why_compiled = _compile(config, ranks.device, precision, planned_steps)
+    cuda_graph, why_graph = _cuda_graph(settings, ranks)
+    reasons = {"precision": why_precision, "kernel": why_kernel, "compile": why_compiled, "cuda_graph": why_graph}
     return Runtime(settings, ranks, precision, kernel, compiled, cuda_graph, reasons)
+
+
+def _keep_freed_memory() -> None:
+    """PyTorch caches no CPU memory, and glibc hands large blocks back to the kernel as soon as they are free.
+
+    Every step would then fault all its activations in again, page by page.
+    """
+    trim_threshold, mmap_max = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX in <malloc.h>
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, 2**31 - 1)
+    libc.mallopt(mmap_max, 0)
 
 
 def _precision(wanted: str, device: torch.device) -> tuple[str, str]:
@@ -129,7 +141,8 @@ def _loss_kernel(config: Config, device: torch.device) -> tuple[str, str]:
     return backend, "Triton supports this GPU" if backend == "triton" else "no GPU that Triton supports"
 
 
-def _compile(wanted: bool | str, device: torch.device, steps: int, batch_size: int) -> tuple[bool, str]:
+def _compile(config: Config, device: torch.device, precision: str, steps: int) -> tuple[bool, str]:
+    wanted = config.runtime.compile
     if wanted is False:
         return False, "as set"
     obstacle = None
@@ -145,8 +158,10 @@ def _compile(wanted: bool | str, device: torch.device, steps: int, batch_size: i
         return True, "as set"
     if device.type == "cuda":
         worth_it = steps >= _STEPS_WORTH_COMPILING_ON_GPU
+    elif precision == "fp32":
+        return False, "a CPU in fp32 spends its time in convolutions, which compiling leaves as they are"
     else:
-        worth_it = steps * batch_size >= _ROWS_WORTH_COMPILING_ON_CPU
+        worth_it = steps * config.train.batch_size >= _ROWS_WORTH_COMPILING_ON_CPU
     return worth_it, f"about {steps:,} steps {'repay it' if worth_it else 'are too few to repay it'}"
 
 

@@ -29,12 +29,14 @@ def load_config(overrides: Sequence[str]) -> Config:
     given = dict(_key_and_value(override) for override in overrides)
     if "exp" not in given:
         raise UserError(f"Name a preset, as in `cpns train +exp=demo`. {_list_presets()}")
-    # `exp` has a place in the defaults list, so that what follows it can depend on it. Hydra wants no + there.
+    # `exp` has a place in the defaults list, so later entries can depend on it. Hydra wants no + there.
     composed = _compose([item[1:] if item.startswith("+exp=") else item for item in overrides])
     try:
         # Hydra lets `+key=value` add any key, so the schema has the last word.
-        checked = OmegaConf.merge(Config, cast(dict, OmegaConf.to_container(composed, resolve=True)))
-        checked.method, checked.plugin = composed.method, composed.plugin  # type: ignore[union-attr]
+        schema = Config(
+            method=OmegaConf.get_type(composed.method), plugin=OmegaConf.get_type(composed.plugin)
+        )
+        checked = OmegaConf.merge(schema, cast(dict, OmegaConf.to_container(composed, resolve=True)))
         config = cast(Config, OmegaConf.to_object(checked))
     except OmegaConfBaseException as error:
         raise UserError(f"Bad setting {error.full_key}: {str(error).splitlines()[0]}.") from error

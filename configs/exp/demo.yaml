@@ -4,9 +4,9 @@ defaults:
   - override /method: tagfex
   - override /plugin: cpns
 scenario: {increment: 2}
-memory: {total: 200}
+memory: {total: 500}
 model: {backbone: convnet, widths: [16, 32, 64], strides: [1, 2, 1]}
 train:
   batch_size: 32
-  first: {epochs: 15, lr: 0.05, decay: cosine_by_step, milestones: []}
-  later: {epochs: 15, lr: 0.05, decay: cosine_by_step, milestones: []}
+  first: {epochs: 20, lr: 0.05, decay: cosine_by_step, milestones: []}
+  later: {epochs: 20, lr: 0.05, decay: cosine_by_step, milestones: []}

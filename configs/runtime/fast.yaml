@@ -10,3 +10,4 @@ kernels: auto
 optimizer: fused
 sync_batchnorm: false
 cudnn_benchmark: true
+reuse_cpu_memory: true

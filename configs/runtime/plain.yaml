@@ -10,3 +10,4 @@ kernels: torch
 optimizer: plain
 sync_batchnorm: false
 cudnn_benchmark: false
+reuse_cpu_memory: false

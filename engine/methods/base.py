@@ -73,7 +73,7 @@ class Method(nn.Module, ABC):
 
     @abstractmethod
     def grow(self, task: Task) -> None:
-        """Make the task's new modules. The engine seeds PyTorch before, and moves them to the device after."""
+        """Make the task's new modules. The engine seeds PyTorch before, and places them after."""
 
     @abstractmethod
     def stages(self, task: Task) -> list[Stage]: ...

@@ -1,4 +1,4 @@
-"""CPNS (Zhang, Chu and Li, 2026) on a host that adds an extractor per task. docs/cpns.md has the objective."""
+"""CPNS (Zhang, Chu and Li, 2026) on a host that adds an extractor per task. See docs/cpns.md."""
 
 from dataclasses import replace
 from functools import partial
