@@ -1,0 +1,174 @@
+"""What makes a step fast: no waiting for the host, one compilation, and replay."""
+
+from contextlib import contextmanager
+from copy import deepcopy
+from unittest.mock import Mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from cpns.engine import runtime
+from cpns.engine.ranks import Ranks
+from support import CPU, logged, make_step, random_images, same_weights, train, write_class_folders
+
+LABELS = torch.tensor([0, 6, 3, 7, 5, 4])
+GPU = Ranks(torch.device("cuda", 0))
+
+
+class Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        self.calls.append((op, args, kwargs or {}, result))
+        return result
+
+    def host_reads(self):
+        """The operators whose result, or its shape, a GPU would have to send back."""
+        tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+        return [op for op, *_ in self.calls if tags & set(op.tags)]
+
+
+def test_the_recording_sees_host_reads():
+    for read in (lambda x: x.sum().item(), lambda x: x[x > 0], lambda x: bool(x[0] < x[1])):
+        with Recording() as recording:
+            read(torch.ones(2))
+        assert recording.host_reads()
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize(("name", "views"), [("der", 1), ("tagfex", 2)])
+def test_a_step_reads_nothing_back(name, views, stage):
+    _, step = make_step(f"method={name}", "train.clip_norm=5", stage=stage)
+    with Recording() as recording:
+        step(random_images(6 * views), LABELS)
+    assert len(recording.calls) > 30
+    assert recording.host_reads() == []
+
+
+class CpuGraph:
+    """As a CUDA graph does, it repeats the recorded operators on the same memory and runs no Python."""
+
+    replays = 0
+
+    def replay(self):
+        CpuGraph.replays += 1
+        if self.just_recorded:  # unlike a real recording, ours has already done the work once
+            self.just_recorded = False
+            return
+        with torch.no_grad():
+            for op, args, kwargs, recorded in self.calls:
+                if op.namespace == "profiler" or op.is_view:
+                    continue
+                fresh = op(*args, **kwargs)
+                for target, value in zip(tree_leaves(recorded), tree_leaves(fresh), strict=True):
+                    if isinstance(target, torch.Tensor) and target is not value:
+                        target.copy_(value)
+
+
+@contextmanager
+def record_on_cpu(graph, *_, **__):
+    with Recording() as recording:
+        yield
+    graph.calls, graph.just_recorded = recording.calls, True
+
+
+def test_replaying_recorded_steps_equals_running_them(monkeypatch):
+    """Labels, counts, the gate and the learning rate must be read from tensors, not fixed at recording."""
+
+    def fourteen_steps():
+        method, step = make_step("train.clip_norm=5")
+        for index in range(14):
+            labels = (LABELS[: 6 if index % 2 else 4] * index) % 8
+            step.optimizers.set_rates(index, steps_per_epoch=1)
+            step(random_images(2 * len(labels), seed=index), labels)
+        return method.state_dict(), step.meter.read(14, "")
+
+    weights, terms = fourteen_steps()
+    for name in ("Stream", "current_stream", "graph_pool_handle"):
+        monkeypatch.setattr(torch.cuda, name, Mock())
+    monkeypatch.setattr(torch.cuda, "stream", lambda _: torch.enable_grad())
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", CpuGraph)
+    monkeypatch.setattr(torch.cuda, "graph", record_on_cpu)
+    monkeypatch.setattr(runtime, "_cuda_graph", lambda *_: (True, ""))
+    monkeypatch.setattr(torch.optim.Adam, "_accelerator_graph_capture_health_check", Mock(), raising=False)
+    replayed_weights, replayed_terms = fourteen_steps()
+    assert CpuGraph.replays == 8
+    torch.testing.assert_close(replayed_weights, weights, rtol=1e-3, atol=1e-4)
+    assert replayed_terms == pytest.approx(terms, rel=1e-3, abs=1e-5)
+
+
+def test_ten_tasks_share_two_graphs_and_every_full_batch_uses_them(tmp_path, monkeypatch):
+    graphs, calls, real_compile = [], [], torch.compile
+
+    def counting_backend(graph, _):
+        graphs.append(graph)
+        return lambda *inputs: (calls.append(graph), graph(*inputs))[1]
+
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **options: real_compile(f, backend=counting_backend, **options)
+    )
+    data = write_class_folders(tmp_path / "data", [4] * 20, test_count=1)
+    train(
+        tmp_path / "run",
+        *data,
+        "scenario.max_tasks=10",
+        "train.batch_size=4",
+        "train.max_steps=1",
+        "runtime.compile=true",
+    )
+    # Two trained extractors in 1 + 9 · 2 stages; in task t, three stages with t frozen ones and a teacher.
+    assert [calls.count(graph) for graph in graphs] == [2 * 19, sum(3 * (t + 1) for t in range(1, 10))]
+
+
+def test_banked_features_take_the_place_of_the_frozen_extractors():
+    images = random_images(12)
+    method, step = make_step("runtime=plain")
+    with torch.no_grad():
+        frozen = torch.cat([extractor(images).mean((2, 3)) for extractor in method.host.extractors[:2]], 1)
+    start = deepcopy(method.state_dict())
+    step(images, LABELS)
+    for features, agrees in ((frozen, True), (frozen.flip(0), False)):
+        twin, banked_step = make_step("runtime=plain", banked=True)
+        twin.load_state_dict(start)
+        banked_step(images, LABELS, features)
+        assert same_weights(twin.state_dict(), method.state_dict()) == agrees
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_a_step_never_synchronises_a_gpu(precision):
+    _, step = make_step(f"runtime.precision={precision}", "runtime.cuda_graph=false", ranks=GPU)
+    images, labels = random_images(12).cuda(), LABELS.cuda()
+    step(images, labels)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step(images, labels)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert step.meter.read(2, "")["cpns"] > 0
+
+
+FAST_PATHS = [
+    pytest.param(CPU, ["runtime.compile=true"], 1e-2, marks=pytest.mark.slow, id="cpu-compile"),
+    pytest.param(GPU, ["runtime.cuda_graph=true"], 3e-2, marks=pytest.mark.gpu, id="graph"),
+    pytest.param(GPU, ["runtime.overlap_trained=true"], 3e-2, marks=pytest.mark.gpu, id="branches"),
+    pytest.param(GPU, ["runtime.precision=fp16"], 0.2, marks=pytest.mark.gpu, id="fp16"),
+    pytest.param(
+        GPU, ["runtime.precision=auto", "runtime.compile=true"], 0.1, marks=pytest.mark.gpu, id="all"
+    ),
+]
+
+
+@pytest.mark.parametrize(("ranks", "overrides", "tolerance"), FAST_PATHS)
+def test_fast_paths_follow_the_plain_runtime(tmp_path, ranks, overrides, tolerance):
+    length = ("train.max_steps=8", "train.first.lr=0.01", "train.later.lr=0.01")
+    train(tmp_path / "plain", *length, "runtime=plain", ranks=ranks)
+    train(tmp_path / "fast", *length, *overrides, ranks=ranks)
+    plain, fast = logged(tmp_path / "plain"), logged(tmp_path / "fast")
+    for tag in ("train/classification", "joint/classification", "joint/predictive", "joint/cpns"):
+        assert fast[tag] == pytest.approx(plain[tag], rel=tolerance), tag

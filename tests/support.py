@@ -1,0 +1,140 @@
+"""Small runs and single steps, for the engine's tests."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from cpns.engine import assembly
+from cpns.engine.ranks import Ranks
+from cpns.engine.run import run
+from cpns.engine.run_folder import RunFolder
+from cpns.engine.runtime import resolve_runtime
+from cpns.engine.settings import load_config
+from cpns.engine.step import TrainStep
+from cpns.pipelines.scenario import split_into_tasks
+
+ROOT = Path(__file__).parent.parent
+CPU = Ranks(torch.device("cpu"))
+TINY = (
+    *("+exp=demo", "model.widths=[8,16]", "model.strides=[2,2]", "train.batch_size=16", "train.max_steps=3"),
+    *("scenario.max_tasks=3", "memory.total=30", "data.workers=0"),
+)
+ON_CPU = ("runtime.device=cpu", "runtime.precision=fp32")
+
+
+def tiny_config(*overrides):
+    return load_config([*TINY, *ON_CPU, *overrides])
+
+
+def train(folder, *overrides, ranks=CPU):
+    return run(tiny_config(f"run.dir={folder}", *overrides), ranks)
+
+
+def checkpoint_of(folder):
+    return RunFolder(Path(folder)).read_checkpoint()
+
+
+def results_of(folder):
+    return json.loads((Path(folder) / "results.json").read_text())
+
+
+def same_weights(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
+
+
+def logged(folder):
+    """TensorBoard's scalars, by tag."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(Path(folder) / "tensorboard")).Reload()
+    return {tag: [event.value for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+
+
+def grown_method(config, tasks):
+    """A method at the start of its last task. Noise stands in for training, so no two modules are alike."""
+    method = assembly.make_method(config)
+    for task in tasks:
+        method.grow(task)
+        with torch.no_grad():
+            for tensor in method.state_dict().values():
+                if tensor.is_floating_point():
+                    tensor += 0.1 * torch.rand_like(tensor) - 0.03
+    return method
+
+
+def make_step(*overrides, sizes=(3, 2, 3), stage=-1, ranks=CPU, double=False, banked=False):
+    """The method, and the step of one stage of its last task."""
+    config = tiny_config(*overrides)
+    tasks = split_into_tasks(sum(sizes), None, sizes)
+    method = grown_method(config, tasks)
+    runtime = resolve_runtime(config, ranks, planned_steps=0)
+    if double:
+        method.double()
+        runtime.dtype = torch.float64
+    runtime.place(method)
+    settings = {"batch_size": config.train.batch_size, "clip_norm": config.train.clip_norm, "banked": banked}
+    return method, TrainStep(method, method.stages(tasks[-1])[stage], tasks[-1], runtime, **settings)
+
+
+def random_images(*leading, seed=0, dtype=torch.float32):
+    return torch.randn(*leading, 3, 8, 8, generator=torch.Generator().manual_seed(seed), dtype=dtype)
+
+
+def gradients(method):
+    return {name: p.grad.clone() for name, p in method.named_parameters() if p.grad is not None}
+
+
+def write_class_folders(root, train_counts, test_count=2):
+    """8 × 8 PNGs in CIFAR-100's folder layout. Returns the overrides that train on them."""
+    random = np.random.default_rng(0)
+    for label in range(100):
+        train_count = train_counts[label] if label < len(train_counts) else 1
+        for split, count in (("train", train_count), ("test", test_count)):
+            folder = root / split / f"c{label:03d}"
+            folder.mkdir(parents=True)
+            for index in range(count):
+                Image.fromarray(random.integers(256, size=(8, 8, 3), dtype=np.uint8)).save(
+                    folder / f"{index}.png"
+                )
+    return "data.dataset=cifar100", f"data.root={root}", "scenario.order=native"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start_torchrun(*arguments, processes, nodes=1, node=0, port=None):
+    command = [
+        *(
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            f"--nproc-per-node={processes}",
+            f"--nnodes={nodes}",
+        ),
+        *(f"--node-rank={node}", "--master-addr=127.0.0.1", f"--master-port={port or free_port()}"),
+        *map(str, arguments),
+    ]
+    environment = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tests"), "GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.Popen(
+        command, env=os.environ | environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+
+
+def finish(process, timeout=600):
+    """The output of a process that must succeed. The time limit turns a hang into a failure."""
+    try:
+        output, _ = process.communicate(timeout=timeout)
+    finally:
+        process.terminate()
+    assert process.returncode == 0, output[-5000:]
+    return output
