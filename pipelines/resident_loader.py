@@ -9,14 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cpns.kernels.augment import augment
-from cpns.pipelines.decode import decode, read_file, require_size
+from cpns.pipelines.decode import load_picture, require_size
 from cpns.pipelines.draws import draw_edits
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loader import Batches, Loader, Request
 from cpns.pipelines.policy import Policy
-from cpns.pipelines.small_pngs import scanlines, unfilter
-
-_FILES_AT_ONCE = 256
 
 
 class ResidentLoader(Loader):
@@ -44,18 +41,9 @@ def _all_pixels(images: ImageSet, size: int) -> NDArray[np.uint8]:
     if images.pixels is not None:
         require_size(images, 0, images.pixels.shape[1:3], size)
         return np.ascontiguousarray(images.pixels)
-    assert images.paths is not None
     pixels = np.empty((len(images), size, size, 3), np.uint8)
-    for start in range(0, len(images), _FILES_AT_ONCE):
-        plain_pngs = {}
-        for row, path in enumerate(images.paths[start : start + _FILES_AT_ONCE], start):
-            encoded = read_file(path)
-            if filtered := scanlines(encoded, size):
-                plain_pngs[row] = filtered
-            else:
-                picture = np.asarray(decode(encoded, path, images.honour_exif))
-                require_size(images, row, picture.shape[:2], size)
-                pixels[row] = picture
-        if plain_pngs:
-            pixels[list(plain_pngs)] = unfilter(list(plain_pngs.values()), size)
+    for row in range(len(images)):
+        picture = np.asarray(load_picture(images, row))
+        require_size(images, row, picture.shape[:2], size)
+        pixels[row] = picture
     return pixels
