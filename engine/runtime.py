@@ -93,7 +93,12 @@ def resolve_runtime(config: Config, ranks: Ranks, planned_steps: int) -> Runtime
     kernel, why_kernel = _loss_kernel(config, ranks.device)
     compiled, why_compiled = _compile(config, ranks.device, precision, planned_steps)
     cuda_graph, why_graph = _cuda_graph(settings, ranks)
-    reasons = {"precision": why_precision, "kernel": why_kernel, "compile": why_compiled, "cuda_graph": why_graph}
+    reasons = {
+        "precision": why_precision,
+        "kernel": why_kernel,
+        "compile": why_compiled,
+        "cuda_graph": why_graph,
+    }
     return Runtime(settings, ranks, precision, kernel, compiled, cuda_graph, reasons)
 
 

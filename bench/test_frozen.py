@@ -1,0 +1,41 @@
+"""The frozen stack, and the alternative of one network with grouped convolutions."""
+
+from copy import deepcopy
+
+import pytest
+import torch
+from torch import nn
+
+from cpns.engine.models.backbones import build_extractor
+from cpns.engine.models.frozen import fold_batchnorm
+from workloads import BATCH, DEVICE, configure, forward_flops, random_images
+
+ROWS = BATCH["cifar100"]
+
+
+def measure_stack(measure, runtime, config, extractors, count):
+    stack, images = runtime.freeze(extractors), random_images(config, ROWS)
+    flops = count * ROWS * forward_flops(config)
+    measure(lambda: stack(images, runtime.forward(full_batch=True)), items=ROWS, flops=flops, runtime=runtime)
+
+
+@pytest.mark.parametrize(("path", "count"), [("plain", 9), *(("fast", count) for count in range(1, 10))])
+def test_frozen_stack(measure, path, count):
+    config, runtime = configure("cifar100", f"runtime={path}")
+    extractors = [build_extractor(config.model).to(DEVICE) for _ in range(count)]
+    measure_stack(measure, runtime, config, extractors, count)
+
+
+@pytest.mark.parametrize("count", [9])
+def test_grouped_stack(measure, count):
+    config, runtime = configure("cifar100")
+    single = build_extractor(config.model).eval()
+    fold_batchnorm(single)
+    grouped = deepcopy(single)
+    for conv in (module for module in grouped.modules() if isinstance(module, nn.Conv2d)):
+        conv.groups = 1 if conv.in_channels == 3 else count  # all the stems read the same image
+        conv.weight = nn.Parameter(conv.weight.repeat(count, 1, 1, 1))
+        conv.bias = nn.Parameter(conv.bias.repeat(count))
+    image = torch.randn(1, 3, 8, 8)
+    torch.testing.assert_close(grouped(image), single(image).repeat(1, count, 1, 1), rtol=1e-3, atol=1e-4)
+    measure_stack(measure, runtime, config, [grouped.to(DEVICE)], count)

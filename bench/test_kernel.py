@@ -1,0 +1,37 @@
+"""`cpns_loss`, forward and backward, at the last task."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from cpns.kernels import cpns_loss
+from workloads import DEVICE, ON_GPU
+
+ROWS, WIDTH = 256, 512
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled", "triton"])
+@pytest.mark.parametrize("classes", [100, 1000])
+def test_cpns_loss(measure, classes, way):
+    if way == "triton" and not ON_GPU:
+        pytest.skip("the interpreter's speed means nothing")
+    new, activation = classes // 10, torch.bfloat16 if ON_GPU else torch.float32
+
+    def leaf(*shape, dtype=torch.float32):
+        return (0.1 * torch.randn(*shape, device=DEVICE, dtype=dtype)).requires_grad_()
+
+    features, projected, logits = (leaf(ROWS, size, dtype=activation) for size in (WIDTH, WIDTH, classes))
+    weight, bias, new_weight = leaf(new + 1, WIDTH), leaf(new + 1), leaf(classes, WIDTH)
+    labels = torch.randint(-3, new + 1, (ROWS,), device=DEVICE)
+    loss = partial(cpns_loss, num_old=classes - new, backend="triton" if way == "triton" else "torch")
+    if way == "compiled":
+        loss = torch.compile(loss, fullgraph=True, dynamic=False)
+
+    def work():
+        terms = loss(
+            features, weight, bias, labels, logits=logits, new_weight=new_weight, projected=projected
+        )
+        torch.autograd.grad(terms.loss, (features, projected, logits, weight, bias, new_weight))
+
+    measure(work, items=ROWS)

@@ -1,0 +1,97 @@
+"""The shapes that are measured, and the engine's parts built at those shapes from random data."""
+
+import os
+from dataclasses import dataclass
+from functools import cache
+from time import perf_counter
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from cpns.configs.schema import Config
+from cpns.engine import assembly
+from cpns.engine.methods.base import Stage
+from cpns.engine.models.backbones import Extractor, build_extractor
+from cpns.engine.ranks import Ranks
+from cpns.engine.runtime import Runtime, resolve_runtime
+from cpns.engine.settings import load_config
+from cpns.engine.step import TrainStep
+from cpns.pipelines.scenario import split_into_tasks
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+CLASSES = {"cifar100": 100, "imagenet1k": 1000}
+# The papers' batch of 128 would take a small CPU minutes for a step.
+BATCH = dict.fromkeys(CLASSES, 128) if ON_GPU else {"cifar100": 32, "imagenet1k": 4}
+if "CPNS_BENCH_BATCH" in os.environ:
+    BATCH = dict.fromkeys(CLASSES, int(os.environ["CPNS_BENCH_BATCH"]))
+_STEPS_OF_A_PUBLISHED_RUN = 92_150  # CIFAR-100 10-10; `auto` decides by the length of the run
+
+
+def synchronise() -> None:
+    if ON_GPU:
+        torch.cuda.synchronize()
+
+
+def configure(dataset: str, *overrides: str) -> tuple[Config, Runtime]:
+    config = load_config([f"+exp={dataset}_der", *overrides])
+    runtime = resolve_runtime(config, Ranks(DEVICE), _STEPS_OF_A_PUBLISHED_RUN)
+    config.train.batch_size = BATCH[dataset]
+    return config, runtime
+
+
+def random_images(config: Config, rows: int) -> Tensor:
+    size = config.data.image_size
+    return torch.randn(rows, 3, size, size, device=DEVICE).contiguous(memory_format=torch.channels_last)
+
+
+def forward_flops(config: Config) -> int:
+    """Of one extractor on one image."""
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        build_extractor(config.model).eval()(
+            torch.empty(1, 3, config.data.image_size, config.data.image_size)
+        )
+    return counter.get_total_flops()
+
+
+@cache
+def matmul_peak(dtype: torch.dtype) -> float:
+    """FLOP/s of the best of a few large matrix products."""
+    side = 8192 if ON_GPU else 2048
+    matrix = torch.randn(side, side, device=DEVICE, dtype=dtype)
+    times = []
+    for _ in range(8):
+        synchronise()
+        start = perf_counter()
+        matrix @ matrix
+        synchronise()
+        times.append(perf_counter() - start)
+    return 2 * side**3 / min(times)
+
+
+@dataclass
+class StepWorkload:
+    step: TrainStep
+    stage: Stage
+    images: Tensor
+    labels: Tensor
+    flops: int  # of the extractors alone, with a backward pass counted as two forward passes
+
+
+def last_stage(config: Config, runtime: Runtime, task_number: int, banked: bool = False) -> StepWorkload:
+    tasks = split_into_tasks(CLASSES[config.data.dataset], None, config.scenario.increment)[:task_number]
+    # Random labels at the real rate could overflow, and subnormal or infinite numbers change timings.
+    config.train.later.lr = 1e-4
+    method = assembly.make_method(config)
+    for task in tasks:
+        method.grow(task)
+    runtime.place(method)
+    stage, size = method.stages(tasks[-1])[-1], config.train.batch_size
+    step = TrainStep(method, stage, tasks[-1], runtime, batch_size=size, banked=banked)
+    trained = sum(isinstance(module, Extractor) for module in nn.ModuleList(stage.groups[0].modules))
+    passes = 3 * trained + len(stage.teachers) + (0 if banked else len(stage.frozen))
+    rows, labels = size * stage.views, torch.randint(tasks[-1].num_seen, (size,), device=DEVICE)
+    return StepWorkload(
+        step, stage, random_images(config, rows), labels, passes * rows * forward_flops(config)
+    )
