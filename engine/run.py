@@ -69,7 +69,12 @@ def run(config: Config, ranks: Ranks) -> dict[str, Any]:
             learner.restore(checkpoint)
 
         for task in scenario.tasks[len(history) :]:
-            history.append(learner.learn(task))
+            try:
+                history.append(learner.learn(task))
+            except UserError as error:
+                if history:  # a changed setting changes the default folder
+                    error.add_note(f"To go on with another runtime or loader, add run.dir={folder.path}.")
+                raise
             checkpoint = Checkpoint(
                 version=CHECKPOINT_VERSION,
                 recipe=recipe(config),

@@ -153,6 +153,8 @@ def _compile(config: Config, device: torch.device, precision: str, steps: int) -
     obstacle = None
     if device.type == "cuda" and resolve_backend("auto", device) != "triton":
         obstacle = "Triton does not support this GPU"
+    elif config.runtime.sync_batchnorm:
+        obstacle = "SyncBatchNorm cannot be traced"
     elif not any(map(shutil.which, ("g++", "clang++"))):
         obstacle = "neither g++ nor clang++ is installed"
     if obstacle and wanted is True:

@@ -21,7 +21,10 @@ def check_fast_paths(config: Config, runtime: Runtime, name: str, loader: Loader
             from cpns.kernels.augment_check import check_augment_kernel
 
             check_augment_kernel(runtime.device, size=(config.data.image_size, config.data.image_size))
-    except RuntimeError as error:
-        raise UserError(f"A kernel failed its start-up check. Set runtime.kernels=torch.\n{error}") from error
+    except Exception as error:  # a wrong result, or any of the ways in which Triton's toolchain fails
+        raise UserError(
+            "A kernel failed its start-up check. Set runtime.kernels=torch, and if Triton cannot compile "
+            f"on this machine, runtime.compile=false too.\n{error}"
+        ) from error
     if name == "dali":
         check_loader(loader, loader.policy, images)

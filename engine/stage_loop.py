@@ -1,5 +1,6 @@
 """The one loop over steps."""
 
+from collections import deque
 from collections.abc import Callable
 from contextlib import closing
 from itertools import tee
@@ -16,6 +17,11 @@ from cpns.engine.step import TrainStep
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loader import Loader, Request
 from cpns.pipelines.plan import PlannedBatch, StagePlan, rank_slice
+
+# BatchNorm's running statistics trail the weights by some ten steps. After a shorter stage, as in a dry run,
+# they fit so badly that the extractor's features, once it is frozen, are large enough to overflow the loss.
+_STEPS_FOR_RUNNING_STATISTICS = 20
+_BATCHES_TO_SETTLE_ON = 4
 
 
 def to_device(array: NDArray[np.int64], device: torch.device) -> Tensor:
@@ -40,6 +46,9 @@ def run_stage(
         return Request(batch.ids[own], batch.view_seeds[:, own])
 
     planned, requested = tee(plan)  # the loader reads a few batches ahead
+    latest: deque[Tensor] = deque(
+        maxlen=_BATCHES_TO_SETTLE_ON if plan.steps < _STEPS_FOR_RUNNING_STATISTICS else 0
+    )
     with closing(loader.batches(images, map(own_part, requested))) as batches, closing(step):
         for index, (batch, pixels) in enumerate(zip(planned, batches, strict=True)):
             inputs = [pixels, to_device(images.labels[batch.ids], ranks.device)]
@@ -47,9 +56,12 @@ def run_stage(
                 inputs.append(bank.features[to_device(bank.draw(own_part(batch)), ranks.device)])
             step.optimizers.set_rates(index, plan.steps_per_epoch)
             step(*inputs)
+            latest.append(pixels)
             monitor.after_step(step, batch.epoch)
             if (index + 1) % plan.steps_per_epoch == 0:
                 after_epoch(batch.epoch + 1)
                 if bank:
                     bank.age()
+        if latest:
+            step.settle_statistics(latest)
         step.share_statistics()

@@ -1,5 +1,6 @@
 """One training step of any stage of any method: frozen features, loss, gradients, update."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cache, partial
@@ -7,11 +8,13 @@ from functools import cache, partial
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import update_bn
 
 from cpns.engine.batch import Batch
 from cpns.engine.capture import CapturedStep
 from cpns.engine.meter import Meter
 from cpns.engine.methods.base import Method, Stage
+from cpns.engine.models.backbones import Extractor
 from cpns.engine.models.frozen import Forward
 from cpns.engine.optimizers import Optimizers
 from cpns.engine.runtime import Runtime
@@ -67,7 +70,11 @@ class TrainStep:
             capturable=runtime.cuda_graph,
         )
         if runtime.ranks.count > 1:
-            with torch.cuda.stream(runtime.capture_stream) if runtime.capture_stream else nullcontext():
+            with (
+                torch.cuda.stream(runtime.capture_stream) if runtime.capture_stream else nullcontext(),
+                # PyTorch 2.14 renames `broadcast_buffers`, and 2.11 lacks the new name.
+                warnings.catch_warnings(action="ignore", category=FutureWarning),
+            ):
                 # Training never reads the running statistics, so they are shared once, when it ends.
                 self._objective = DistributedDataParallel(
                     self._objective, broadcast_buffers=False, gradient_as_bucket_view=True
@@ -82,6 +89,15 @@ class TrainStep:
 
     def __call__(self, *inputs: Tensor) -> None:
         (self._run or self._step)(*inputs)
+
+    def settle_statistics(self, batches: Sequence[Tensor]) -> None:
+        """Measure the trained extractors' BatchNorm statistics anew, at the weights that they have now."""
+        for module in self._objective.modules():
+            if isinstance(module, Extractor):
+                update_bn(
+                    [images.contiguous(memory_format=self._runtime.memory_format) for images in batches],
+                    module,
+                )
 
     def share_statistics(self) -> None:
         """Give every rank the first one's BatchNorm statistics, so that all hold the same model."""

@@ -28,7 +28,7 @@ def main(arguments: Sequence[str]) -> int:
     try:
         _train(arguments, log)
     except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {error}", *getattr(error, "__notes__", []), sep="\n", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted. The same command goes on after the last finished task.", file=sys.stderr)
@@ -47,11 +47,16 @@ def _train(arguments: Sequence[str], log: logging.Logger) -> None:
         return
 
     # PyTorch takes seconds to import, and a mistake in the settings should not wait for it.
+    import torch
+
     from cpns.engine.ranks import join_ranks
     from cpns.engine.run import run
 
-    with join_ranks(config.runtime.device) as ranks:
-        results = run(config, ranks)
+    try:
+        with join_ranks(config.runtime.device) as ranks:
+            results = run(config, ranks)
+    except torch.OutOfMemoryError as error:
+        raise UserError(f"Use more GPUs, or lower train.batch_size.\n{error}") from error
     summary = "Last %.2f, Avg %.2f, forgetting %.2f. The run is in %s"
     log.info(summary, results["last"], results["avg"], results["forgetting"], config.run.dir)
 

@@ -162,6 +162,9 @@ class DaliLoader(Loader):
         read = torch.cuda.Event()
         read.record(torch.cuda.current_stream(self.device))
         self._in_use.append((read, buffer))
+        if len(self._in_use) > _BATCHES_AHEAD:
+            # The host can be dozens of captured steps ahead of the GPU, and each would hold a buffer.
+            self._in_use[0][0].synchronize()
         while self._in_use and self._in_use[0][0].query():
             self._in_use.popleft()
 

@@ -242,3 +242,10 @@ def test_fifty_tasks_leak_nothing_and_compile_nothing_after_the_second(tmp_path,
     assert (last["threads"], last["files"]) == (early["threads"], early["files"])
     assert last["tensors"] - early["tensors"] < 45 * 4  # a task adds two exemplar lists and one cached block
     assert last["resident"] - early["resident"] < 150e6
+
+
+def test_a_dry_run_leaves_features_of_ordinary_size(tmp_path):
+    """With its running statistics, a ResNet after two steps gives features in the thousands."""
+    dry = ("model.backbone=resnet32", "train.max_steps=2", "train.first.lr=1", "scenario.max_tasks=2")
+    train(tmp_path, "method=der", "plugin=none", *dry)
+    assert logged(tmp_path)["train/classification"][-1] < 1000

@@ -54,6 +54,7 @@ class CpuGraph:
     """As a CUDA graph does, it repeats the recorded operators on the same memory and runs no Python."""
 
     replays = 0
+    pool = Mock()
 
     def replay(self):
         CpuGraph.replays += 1
@@ -83,13 +84,13 @@ def test_replaying_recorded_steps_equals_running_them(monkeypatch):
     def fourteen_steps():
         method, step = make_step("train.clip_norm=5")
         for index in range(14):
-            labels = (LABELS[: 6 if index % 2 else 4] * index) % 8
+            labels = (LABELS[: 4 if index % 5 == 4 else 6] * index) % 8
             step.optimizers.set_rates(index, steps_per_epoch=1)
             step(random_images(2 * len(labels), seed=index), labels)
         return method.state_dict(), step.meter.read(14, "")
 
     weights, terms = fourteen_steps()
-    for name in ("Stream", "current_stream", "graph_pool_handle"):
+    for name in ("Stream", "current_stream", "synchronize", "empty_cache"):
         monkeypatch.setattr(torch.cuda, name, Mock())
     monkeypatch.setattr(torch.cuda, "stream", lambda _: torch.enable_grad())
     monkeypatch.setattr(torch.cuda, "CUDAGraph", CpuGraph)
@@ -97,7 +98,7 @@ def test_replaying_recorded_steps_equals_running_them(monkeypatch):
     monkeypatch.setattr(runtime, "_cuda_graph", lambda *_: (True, ""))
     monkeypatch.setattr(torch.optim.Adam, "_accelerator_graph_capture_health_check", Mock(), raising=False)
     replayed_weights, replayed_terms = fourteen_steps()
-    assert CpuGraph.replays == 8
+    assert CpuGraph.replays == 10  # all but the first three steps and the first tail
     torch.testing.assert_close(replayed_weights, weights, rtol=1e-3, atol=1e-4)
     assert replayed_terms == pytest.approx(terms, rel=1e-3, abs=1e-5)
 
