@@ -17,6 +17,7 @@ data:
   loader: auto
   validation: 0
 augment:
+  fill: 0
   strong: false
 scenario:
   order: shuffled
@@ -25,6 +26,7 @@ memory:
   total: 2000
 model:
   backbone: resnet18
+  init: published
   widths: [32, 64, 64, 128, 128]
   strides: [2, 2, 1, 2, 1]
 train:

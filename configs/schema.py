@@ -38,6 +38,7 @@ class DataConfig:
 class AugmentConfig:
     crop: str = MISSING
     padding: int = MISSING
+    fill: int = MISSING
     flip: bool = MISSING
     brightness: float = MISSING
     strong: bool = MISSING
@@ -69,6 +70,7 @@ class ModelConfig:
     stem: str = MISSING
     widths: list[int] = MISSING
     strides: list[int] = MISSING
+    init: str = MISSING
 
 
 @dataclass

@@ -15,6 +15,7 @@ from cpns.configs.schema import Config
 from cpns.engine.memory import quota
 from cpns.engine.methods.base import Method, Recipe
 from cpns.engine.models.backbones import build_extractor
+from cpns.engine.models.heads import linear
 from cpns.engine.ranks import Ranks
 from cpns.engine.runtime import Runtime
 from cpns.kernels.backend import resolve_backend
@@ -51,6 +52,7 @@ def make_policy(config: Config) -> Policy:
         size=config.data.image_size,
         crop=augment.crop,
         padding=augment.padding,
+        fill=augment.fill,
         flip=augment.flip,
         brightness=augment.brightness,
         autoaugment=augment.autoaugment if augment.strong else "none",
@@ -62,7 +64,10 @@ def make_policy(config: Config) -> Policy:
 
 def make_method(config: Config) -> Method:
     seed_weights(config.seed)
-    recipe = Recipe(partial(build_extractor, config.model), config.train.first, config.train.later)
+    new_linear = linear if config.model.init == "published" else torch.nn.Linear
+    recipe = Recipe(
+        partial(build_extractor, config.model), new_linear, config.train.first, config.train.later
+    )
     method = _instantiate("method", config.method, recipe)
     if config.plugin._target_:
         method = _instantiate("plugin", config.plugin, method)

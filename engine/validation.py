@@ -10,6 +10,7 @@ from cpns.pipelines.errors import UserError
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "data.loader": ("auto", "resident", "dali", "torchvision"),
     "model.backbone": ("resnet18", "resnet32", "convnet"),
+    "model.init": ("published", "pytorch"),
     "model.stem": ("small", "standard", "fine"),
     "*.*.decay": ("step", "cosine", "cosine_by_step", "constant"),
     "*.*.optimizer": ("sgd", "adam"),

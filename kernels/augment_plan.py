@@ -18,7 +18,8 @@ BRIGHTNESS = 4
 CUTOUT = 5  # top, left, bottom, right
 MEAN = 9
 STD = 12
-STAGES = 15  # a stage is an op and its six arguments; if only one stage has work, it is the first
+FILL = 15
+STAGES = 16  # a stage is an op and its six arguments; if only one stage has work, it is the first
 STAGE_COUNT = 2
 STAGE_COLUMNS = 7
 COLUMNS = STAGES + STAGE_COUNT * STAGE_COLUMNS
@@ -51,6 +52,7 @@ def make_plan(
     sides = np.array([height, width])
     plan[:, SHIFT : SHIFT + 2] = edits.shift.clip(-sides, sides)
     plan[:, CUTOUT : CUTOUT + 4] = edits.cutout.clip(0, np.tile(sides, 2))
+    plan[:, FILL] = edits.fill
     plan[:, FLIP] = edits.flip
     plan[:, BRIGHTNESS] = edits.brightness
     if edits.ops.any():

@@ -60,8 +60,12 @@ def _shift_and_flip(pixels: Tensor, table: Tensor) -> Tensor:
     lines = lines.view(-1, height, 3 * width)
     within_line = torch.stack([3 * nearest_x + channel for channel in range(3)], 2).flatten(1)
     lines = lines.gather(2, within_line[:, None].expand_as(lines))
+    # Bytes wrap around, so (value − fill) · inside + fill is exact.
+    fill = table[:, layout.FILL, None, None].byte()
+    lines -= fill
     lines *= (y == nearest_y).byte()[:, :, None]
     lines *= _per_channel((x == nearest_x).byte()).flatten(1)[:, None]
+    lines += fill
     return lines.view(-1, height, width, 3)
 
 

@@ -23,6 +23,7 @@ BLOCKS_PER_PROGRAM = 8
 # A kernel can read only those globals that are constexpr.
 _ROW = tl.constexpr(layout.ROW)
 _SHIFT = tl.constexpr(layout.SHIFT)
+_FILL = tl.constexpr(layout.FILL)
 _FLIP = tl.constexpr(layout.FLIP)
 _BRIGHTNESS = tl.constexpr(layout.BRIGHTNESS)
 _CUTOUT = tl.constexpr(layout.CUTOUT)
@@ -125,7 +126,7 @@ def _copy(
     if FIRST:
         shift_y, shift_x = _integer(plan + _SHIFT), _integer(plan + _SHIFT + 1)
         flip = _integer(plan + _FLIP) != 0
-        brightness = _single(plan + _BRIGHTNESS)
+        brightness, fill = _single(plan + _BRIGHTNESS), _single(plan + _FILL)
     if LAST:
         top, left = _integer(plan + _CUTOUT), _integer(plan + _CUTOUT + 1)
         bottom, right = _integer(plan + _CUTOUT + 2), _integer(plan + _CUTOUT + 3)
@@ -139,7 +140,7 @@ def _copy(
             row, column = y + shift_y, tl.where(flip, W - 1 - x, x) + shift_x
             inside = valid & (row >= 0) & (row < H) & (column >= 0) & (column < W)
             value = tl.load(source + (row * W + column) * 3 + channel, inside, other=0)
-            value = _to_byte(value.to(tl.float32) * brightness)
+            value = _to_byte(tl.where(inside, value.to(tl.float32), fill) * brightness)
         else:
             value = tl.load(source + index, valid, other=0)
         if LAST:

@@ -31,9 +31,10 @@ class Op(IntEnum):
 class Edits:
     """One row for each of n views, on the host. The fields apply in this order, each on 8-bit pixels."""
 
-    shift: NDArray[np.int64]  # [n, 2]: output (r, c) reads input (r, c) + shift, black outside the image
+    shift: NDArray[np.int64]  # [n, 2]: output (r, c) reads input (r, c) + shift, `fill` outside the image
     flip: NDArray[np.bool_]  # [n]: mirror left to right
     brightness: NDArray[np.float64]  # [n]: enhancement factor
     ops: NDArray[np.int64]  # [n, 2]: two `Op` values
     strengths: NDArray[np.float64]  # [n, 2]
     cutout: NDArray[np.int64]  # [n, 4]: top, left, bottom, right of a half-open black box, perhaps empty
+    fill: int = 0  # a grey level, the same for all views

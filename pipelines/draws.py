@@ -54,6 +54,7 @@ def draw_edits(policy: Policy, seeds: NDArray[np.uint64]) -> Edits:
         ops=ops,
         strengths=strengths,
         cutout=np.concatenate([corner, corner + policy.cutout], axis=1).clip(0, policy.size),
+        fill=policy.fill,
     )
 
 

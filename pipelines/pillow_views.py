@@ -44,7 +44,9 @@ _OPERATIONS: dict[Op, Callable[[Image.Image, float], Image.Image]] = {
 
 def _apply_edits(view: Image.Image, edits: Edits, row: int) -> Image.Image:
     down, right = edits.shift[row].tolist()
-    view = view.crop((right, down, right + view.width, down + view.height))  # a copy, black outside
+    view = view.transform(
+        view.size, Image.Transform.AFFINE, (1, 0, right, 0, 1, down), fillcolor=(edits.fill,) * 3
+    )
     if edits.flip[row]:
         view = ImageOps.mirror(view)
     if edits.brightness[row] != 1:

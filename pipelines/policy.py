@@ -11,13 +11,14 @@ from cpns.pipelines.errors import UserError
 class Policy:
     size: int  # the side of a view
     crop: str  # "pad": pad and crop images of that size | "resized": a random resized crop
-    padding: int  # black pixels a side, for "pad"
+    padding: int  # pixels a side, for "pad"
     flip: bool
     brightness: float  # the factor is uniform on 1 ± this
     autoaugment: str  # "none" | "cifar10" | "imagenet"
     cutout: int  # the side of the black box; 0 for none
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    fill: int = 0  # the grey level of the padding
 
     def __post_init__(self) -> None:
         tables = ("none", *SUB_POLICIES)
@@ -25,6 +26,7 @@ class Policy:
             "size": (self.size >= 1, "at least 1"),
             "crop": (self.crop in ("pad", "resized"), "pad or resized"),
             "padding": (self.padding >= 0, "0 or more"),
+            "fill": (0 <= self.fill <= 255, "from 0 to 255"),
             "brightness": (0 <= self.brightness <= 1, "from 0 to 1"),
             "autoaugment": (self.autoaugment in tables, f"one of {', '.join(tables)}"),
             "cutout": (self.cutout >= 0, "0 or more"),

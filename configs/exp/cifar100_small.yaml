@@ -1,7 +1,8 @@
 # @package _global_
 # All of CIFAR-100 on a five-layer network: for comparing methods and settings on a CPU.
-model: {backbone: convnet}
-augment: {brightness: 0, strong: false}
+# PyTorch's initialisation and padding near the mean colour let so small a network fit better in so few epochs.
+model: {backbone: convnet, init: pytorch}
+augment: {fill: 121, brightness: 0, strong: false}
 train:
   first: {epochs: 20, decay: cosine_by_step, milestones: [], weight_decay: 5e-4}
   later: {epochs: 16, decay: cosine_by_step, milestones: [], weight_decay: 5e-4}

@@ -54,6 +54,7 @@ class Recipe:
     """The settings that all methods share."""
 
     new_extractor: Callable[[], Extractor]
+    new_linear: Callable[[int, int], nn.Linear]
     first: Schedule
     later: Schedule
 
@@ -88,6 +89,7 @@ class Method(nn.Module, ABC):
 class Expanding(Method):
     """A method whose main head reads the frozen extractors' features, then a new extractor's."""
 
+    recipe: Recipe
     head: nn.Linear
 
     @property

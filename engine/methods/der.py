@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from cpns.engine.batch import Batch
 from cpns.engine.methods.base import Expanding, Group, Losses, Recipe, Stage
 from cpns.engine.models.backbones import Extractor
-from cpns.engine.models.heads import Classifier, align_weights, grown, linear
+from cpns.engine.models.heads import Classifier, align_weights, inherit
 from cpns.pipelines.scenario import Task
 
 
@@ -28,12 +28,13 @@ class Der(Expanding):
     def grow(self, task: Task) -> None:
         if task.index == 0:
             self.extractors.append(self.recipe.new_extractor())
-            self.head = linear(self.newest.width, task.num_seen)
+            self.head = self.recipe.new_linear(self.newest.width, task.num_seen)
             return
         self.extractors.append(deepcopy(self.newest))
-        self.head = grown(self.head, self.head.in_features + self.newest.width, task.num_seen)
+        larger = self.recipe.new_linear(self.head.in_features + self.newest.width, task.num_seen)
+        self.head = inherit(larger, self.head)
         # Output 0 stands for all the old classes together.
-        self.aux_head = linear(self.newest.width, 1 + task.num_new)
+        self.aux_head = self.recipe.new_linear(self.newest.width, 1 + task.num_new)
 
     def new_feature_head(self, task: Task) -> tuple[nn.Linear, int]:
         return self.aux_head, 1

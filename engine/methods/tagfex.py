@@ -14,7 +14,6 @@ from cpns.engine.methods.der import Der
 from cpns.engine.methods.losses import distillation, info_nce
 from cpns.engine.models.attention import MergeAttention
 from cpns.engine.models.backbones import pool
-from cpns.engine.models.heads import linear
 from cpns.pipelines.errors import UserError
 from cpns.pipelines.scenario import Task
 
@@ -44,8 +43,10 @@ class TagFex(Der):
         if len(projector_ratios) != 2:
             raise UserError("method.projector_ratios needs two entries: the hidden and the output width.")
         hidden, output = (ratio * width for ratio in projector_ratios)
-        self.projector = nn.Sequential(linear(width, hidden), nn.ReLU(), linear(hidden, output))
-        self.predictor = linear(width, width)  # first trained in the second task
+        self.projector = nn.Sequential(
+            self.recipe.new_linear(width, hidden), nn.ReLU(), self.recipe.new_linear(hidden, output)
+        )
+        self.predictor = self.recipe.new_linear(width, width)  # first trained in the second task
 
     @torch.no_grad()
     def grow(self, task: Task) -> None:
@@ -60,7 +61,7 @@ class TagFex(Der):
         self.head.weight[: task.num_old, -self.newest.width :] = 0
         self.old_agnostic, self.old_projector = deepcopy(self.agnostic), deepcopy(self.projector)
         self.attention = MergeAttention(self.newest.width, self.attention_heads)
-        self.merge_head = linear(self.newest.width, task.num_new)
+        self.merge_head = self.recipe.new_linear(self.newest.width, task.num_new)
 
     def stages(self, task: Task) -> list[Stage]:
         (stage,) = super().stages(task)

@@ -52,6 +52,14 @@ def pool(feature_map: Tensor) -> Tensor:
 
 
 def build_extractor(model: ModelConfig) -> Extractor:
+    extractor = _layout(model)
+    if model.init == "pytorch":
+        for conv in (module for module in extractor.modules() if isinstance(module, nn.Conv2d)):
+            conv.reset_parameters()
+    return extractor
+
+
+def _layout(model: ModelConfig) -> Extractor:
     if model.backbone == "resnet18":
         return _resnet(_resnet18_stem(model.stem), [64, 128, 256, 512], blocks=2, learnt_shortcut=True)
     if model.backbone == "resnet32":

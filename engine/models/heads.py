@@ -17,9 +17,8 @@ def linear(inputs: int, outputs: int) -> nn.Linear:
 
 
 @torch.no_grad()
-def grown(head: nn.Linear, inputs: int, outputs: int) -> nn.Linear:
-    """A fresh, larger head with `head` in its top-left corner."""
-    larger = linear(inputs, outputs)
+def inherit(larger: nn.Linear, head: nn.Linear) -> nn.Linear:
+    """A fresh, larger head with `head` copied into its top-left corner."""
     larger.weight[: head.out_features, : head.in_features] = head.weight
     larger.bias[: head.out_features] = head.bias
     return larger

@@ -11,7 +11,6 @@ from cpns.configs.schema import Schedule
 from cpns.engine.batch import Batch
 from cpns.engine.methods.base import Expanding, Group, Losses, Method, Stage
 from cpns.engine.methods.losses import precise
-from cpns.engine.models.heads import linear
 from cpns.engine.plugins.base import Plugin
 from cpns.kernels import cpns_loss
 from cpns.pipelines.errors import UserError
@@ -48,9 +47,9 @@ class Cpns(Plugin):
         width = self.host.newest.width
         if task.index == 0:
             # Never the main head: that costs some ten points of accuracy in later tasks.
-            self.first_head = linear(width, task.num_new)
+            self.first_head = self.host.recipe.new_linear(width, task.num_new)
         else:
-            self.projector = linear(self.host.head.in_features - width, width)
+            self.projector = self.host.recipe.new_linear(self.host.head.in_features - width, width)
 
     def stages(self, task: Task) -> list[Stage]:
         host, *afterwards = self.host.stages(task)

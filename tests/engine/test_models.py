@@ -11,7 +11,7 @@ from cpns.engine.models.heads import align_weights, linear
 
 
 def extractor(backbone, stem="small"):
-    return build_extractor(ModelConfig(backbone, stem, [32, 64, 64, 128, 128], [2, 2, 1, 2, 1]))
+    return build_extractor(ModelConfig(backbone, stem, [32, 64, 64, 128, 128], [2, 2, 1, 2, 1], "published"))
 
 
 def with_statistics(model):
@@ -76,6 +76,12 @@ def test_the_frozen_stack_gives_eval_mode_features_without_batchnorm(backbone, d
     expected = pool(model.double().eval()(images.double()))
     assert features.dtype == dtype
     assert (features - expected).norm() / expected.norm() < tolerance
+
+
+def test_convolutions_start_normal_by_fan_out():
+    torch.manual_seed(0)
+    widening = extractor("convnet").layers[6].conv  # 64 to 128 channels
+    assert widening.weight.std().item() == pytest.approx((2 / (9 * 128)) ** 0.5, rel=0.02)
 
 
 def test_heads_start_uniform_with_zero_bias():

@@ -65,7 +65,9 @@ def pillow_op(image, op, strength):
 def pillow_view(pixels, edits, view):
     image = Image.fromarray(pixels)
     top, left = edits.shift[view].tolist()
-    image = image.crop((left, top, left + image.width, top + image.height))
+    canvas = Image.new("RGB", image.size, (edits.fill,) * 3)
+    canvas.paste(image, (-left, -top))
+    image = canvas
     if edits.flip[view]:
         image = ImageOps.mirror(image)
     image = ImageEnhance.Brightness(image).enhance(edits.brightness[view])
@@ -137,6 +139,7 @@ def random_edits(ops, height, width):
         ops=ops,
         strengths=np.array([[rng.choice(POLICY_STRENGTHS[op]) for op in pair] for pair in ops], float),
         cutout=np.hstack([centre - reach, centre + reach]),
+        fill=121,
     )
 
 

@@ -31,7 +31,7 @@ every_loader = pytest.mark.parametrize("name", ["resident", "torchvision", DALI]
 resizing_loaders = pytest.mark.parametrize("name", ["torchvision", DALI])
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-PAD = Policy(16, "pad", 4, True, 63 / 255, "cifar10", 8, MEAN, STD)
+PAD = Policy(16, "pad", 4, True, 63 / 255, "cifar10", 8, MEAN, STD, fill=121)
 RESIZED = Policy(56, "resized", 0, True, 63 / 255, "none", 0, MEAN, STD)
 # Tolerances in 8-bit levels. nvJPEG does not round as libjpeg does.
 EXACT = 1e-3
