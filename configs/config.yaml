@@ -31,6 +31,7 @@ model:
   strides: [2, 2, 1, 2, 1]
 train:
   batch_size: 128
+  min_tail: 0
   epoch_scale: 1
   first: {epochs: 200, lr: 0.1, milestones: [60, 120, 170], weight_decay: 5e-4}
   later: {epochs: 170, lr: 0.1, milestones: [80, 120, 150], weight_decay: 2e-4}

@@ -78,6 +78,7 @@ class TrainConfig:
     batch_size: int = MISSING
     first: Schedule = field(default_factory=Schedule)
     later: Schedule = field(default_factory=Schedule)
+    min_tail: int = MISSING
     clip_norm: float | None = None
     epoch_scale: float = MISSING
     max_steps: int | None = None

@@ -101,7 +101,7 @@ def make_loader(name: str, config: Config, ranks: Ranks) -> Loader:
     if workers is None:
         workers = min(8, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     # The last batch of an epoch may have taken in a short tail.
-    largest_part = -(-config.train.batch_size // ranks.count) + MIN_IMAGES_PER_RANK
+    largest_part = -(-(config.train.batch_size + config.train.min_tail) // ranks.count) + MIN_IMAGES_PER_RANK
     return open_loader(
         name,
         make_policy(config),

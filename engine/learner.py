@@ -104,6 +104,7 @@ class Learner:
                 batch_size=config.train.batch_size,
                 ranks=self.runtime.ranks.count,
                 max_steps=config.train.max_steps,
+                min_tail=config.train.min_tail,
             )
             self._train_stage(task, stage, plan, bank if stage.frozen else None)
 

@@ -32,7 +32,7 @@ _POSITIVE = (
 )
 _NOT_NEGATIVE = (
     *("*seed", "*.weight_decay", "*.milestones", "*_weight", "memory.*", "data.workers", "bank.views"),
-    *("run.profile_steps", "plugin.lam", "plugin.gamma", "plugin.beta"),
+    *("train.min_tail", "run.profile_steps", "plugin.lam", "plugin.gamma", "plugin.beta"),
 )
 _BELOW_ONE = ("data.validation", "*.momentum")
 

@@ -61,13 +61,15 @@ class StagePlan:
         batch_size: int,
         ranks: int,
         max_steps: int | None = None,
+        min_tail: int = 0,
     ) -> None:
         smallest_batch = MIN_IMAGES_PER_RANK * ranks
         # A stage with too few images to go round shows each of them several times, in different views.
         self._ids = np.tile(ids, -(-smallest_batch // len(ids)))
         self._seed, self._task, self._stage, self._views = seed, task, stage, views
         # No batch starts so late that it would be too small: such a tail joins the batch before it.
-        self._edges = [*range(0, len(self._ids) - smallest_batch + 1, batch_size), len(self._ids)]
+        last_start = len(self._ids) - max(smallest_batch, min(min_tail, batch_size))
+        self._edges = [0, *range(batch_size, last_start + 1, batch_size), len(self._ids)]
         self.steps_per_epoch = len(self._edges) - 1
         self.steps = min(epochs * self.steps_per_epoch, max_steps or epochs * self.steps_per_epoch)
 

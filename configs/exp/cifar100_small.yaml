@@ -4,5 +4,6 @@
 model: {backbone: convnet, init: pytorch}
 augment: {fill: 121, brightness: 0, strong: false}
 train:
+  min_tail: 32  # the first task's 5,000 images leave a batch of 8, which costs this network over 3 points
   first: {epochs: 20, decay: cosine_by_step, milestones: [], weight_decay: 5e-4}
   later: {epochs: 16, decay: cosine_by_step, milestones: [], weight_decay: 5e-4}

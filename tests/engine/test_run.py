@@ -181,6 +181,15 @@ def test_small_classes_small_tasks_and_one_class_a_task(tmp_path):
     assert all(math.isfinite(value) for values in logged(tmp_path / "run").values() for value in values)
 
 
+@pytest.mark.parametrize("loader", ["torchvision", "dali"])
+def test_loaders_take_a_batch_that_a_long_tail_has_joined(tmp_path, loader):
+    if loader == "dali":
+        pytest.importorskip("nvidia.dali")
+    sizes = ("train.batch_size=150", "train.min_tail=150", "scenario.max_tasks=1", "run.log_every=1")
+    train(tmp_path, f"data.loader={loader}", "eval.every=1", *sizes)
+    assert len(logged(tmp_path)["accuracy/during_training"]) == 3  # about 290 images in one step an epoch
+
+
 def test_old_classes_keep_the_front_of_their_lists(tmp_path):
     train(tmp_path, "scenario.max_tasks=1")
     first = checkpoint_of(tmp_path)["exemplars"]

@@ -24,6 +24,11 @@ def test_a_tail_with_under_two_images_a_rank_joins_the_batch_before(images, rank
     assert [len(batch.ids) for batch in plan(images, ranks=ranks, epochs=1)] == sizes
 
 
+@pytest.mark.parametrize(("images", "sizes"), [(264, [128, 136]), (288, [128, 128, 32]), (9, [9])])
+def test_min_tail_joins_longer_tails(images, sizes):
+    assert [len(batch.ids) for batch in plan(images, min_tail=32, epochs=1)] == sizes
+
+
 def test_every_epoch_shows_every_image_once_and_every_rank_gets_two():
     random = np.random.default_rng(0)
     for _ in range(100):
