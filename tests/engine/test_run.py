@@ -249,7 +249,8 @@ def test_fifty_tasks_leak_nothing_and_compile_nothing_after_the_second(tmp_path,
     early, last = readings[4], readings[49]
     assert last["graphs"] == readings[1]["graphs"] == graphs_before + 2
     assert (last["threads"], last["files"]) == (early["threads"], early["files"])
-    assert last["tensors"] - early["tensors"] < 45 * 4  # a task adds two exemplar lists and one cached block
+    # Beyond its weights, a task adds two exemplar lists and a block in each of the two feature caches.
+    assert last["tensors"] - early["tensors"] <= 45 * 4
     assert last["resident"] - early["resident"] < 150e6
 
 
