@@ -49,7 +49,8 @@ class Optimizers:
     ) -> None:
         self._groups, self._clip_norm = groups, clip_norm
         self._optimizers = [_build(*group, kind, device, capturable) for group in groups]
-        self._scaler = torch.amp.GradScaler(device.type, enabled=scale_loss)
+        # From the default of 2¹⁶, every stage would lose its first steps to overflow. So start low and climb.
+        self._scaler = torch.amp.GradScaler(device.type, 2.0**10, growth_interval=500, enabled=scale_loss)
         self.rates = [schedule.lr for _, schedule in groups]
 
     def set_rates(self, step: int, steps_per_epoch: int) -> None:
@@ -93,8 +94,8 @@ def _build(
     if kind == "apex":
         return apex_fused_sgd(device)(parameters, **shared)
     optimizer = torch.optim.SGD(parameters, fused=fused, **shared)
-    # The fused kernel leaves its momentum uninitialised if the loss scaler skips the first step, which it
-    # usually does. Starting from zero gives the same updates.
+    # The fused kernel leaves its momentum uninitialised if the loss scaler skips the first step.
+    # Starting from zero gives the same updates.
     for parameter in parameters:
         optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimizer

@@ -163,7 +163,7 @@ def test_every_loader_gives_the_same_run(unbroken, tmp_path, loader):
 
 @pytest.mark.parametrize(
     ("override", "tolerance"),
-    [("runtime=plain", 1e-3), ("runtime.precision=bf16", 0.1), ("runtime.precision=fp16", 0.2)],
+    [("runtime=plain", 1e-3), ("runtime.precision=bf16", 0.1), ("runtime.precision=fp16", 0.05)],
 )
 def test_the_runtime_changes_rounding_only(unbroken, tmp_path, override, tolerance):
     train(tmp_path, override)

@@ -54,7 +54,8 @@ def test_a_view_depends_on_its_seed_and_not_on_its_batch():
     seeds = np.array([2**64 - 1, 0, 7, 2**63], np.uint64)
     together, alone = draw_edits(STRONG, seeds), draw_edits(STRONG, seeds[2:3])
     for field in fields(together):
-        np.testing.assert_array_equal(getattr(together, field.name)[2:3], getattr(alone, field.name))
+        if field.name != "fill":  # the policy's, not a draw
+            np.testing.assert_array_equal(getattr(together, field.name)[2:3], getattr(alone, field.name))
 
 
 def test_augmentations_that_are_off_do_nothing():
