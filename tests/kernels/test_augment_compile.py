@@ -7,7 +7,8 @@ from itertools import product
 
 import pytest
 import torch
-from kernels.compile_targets import SHARED_MEMORY_LIMIT, compile_for, resource_usage, run_without_interpreter
+
+from compile_targets import SHARED_MEMORY_LIMIT, compile_for, resource_usage, run_without_interpreter
 
 # The assembler may fuse arithmetic that names no rounding mode. A `.nc` load may miss a recent store.
 UNSAFE_INSTRUCTION = re.compile(r"fma|approx|full|\.nc\b|^(add|sub|mul)\.f(32|64)")

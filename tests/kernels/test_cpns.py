@@ -8,9 +8,9 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from kernels.cpns_oracle import BACKENDS, DEVICE, assert_agree, evaluate, make_batch, oracle
 
 from cpns.kernels import cpns_loss
+from cpns_oracle import BACKENDS, DEVICE, assert_agree, evaluate, make_batch, oracle
 
 READINGS = [
     pytest.param({"surrogate": surrogate, "hold_delta": hold}, id=f"{surrogate}-hold_{hold}")

@@ -6,7 +6,12 @@ from unittest import mock
 
 import pytest
 import torch
-from kernels.cpns_oracle import (
+
+from cpns.kernels import backend as backend_module
+from cpns.kernels import cpns_api, cpns_loss
+from cpns.kernels.backend import resolve_backend
+from cpns.kernels.cpns_check import check_cpns_kernel
+from cpns_oracle import (
     BACKENDS,
     DEVICE,
     DIFFERENTIABLE,
@@ -15,11 +20,6 @@ from kernels.cpns_oracle import (
     make_batch,
     needs_triton,
 )
-
-from cpns.kernels import backend as backend_module
-from cpns.kernels import cpns_api, cpns_loss
-from cpns.kernels.backend import resolve_backend
-from cpns.kernels.cpns_check import check_cpns_kernel
 
 
 def zeros(*shape, **options):

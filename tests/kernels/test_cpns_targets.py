@@ -7,7 +7,8 @@ from unittest import mock
 
 import pytest
 import torch
-from kernels.compile_targets import SHARED_MEMORY_LIMIT, compile_for, resource_usage, run_without_interpreter
+
+from compile_targets import SHARED_MEMORY_LIMIT, compile_for, resource_usage, run_without_interpreter
 
 pytest.importorskip("triton")
 

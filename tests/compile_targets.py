@@ -59,7 +59,7 @@ def resource_usage(compiled):
 def run_without_interpreter(script, *arguments):
     """Run a Python file with the interpreter off, and return the JSON on its last line of output."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    search_path = [str(Path(__file__).parents[1]), environment.get("PYTHONPATH", "")]
+    search_path = [str(Path(__file__).parent), environment.get("PYTHONPATH", "")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
     command = [sys.executable, str(script), *map(str, arguments)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
