@@ -49,7 +49,7 @@ def plot(rows: list[dict[str, Any]], hardware: str, path: Path) -> None:
         axes.bar_label(bars, fmt="{:,.0f}", padding=3)
     axes.set_yticks(range(len(cases)), [f"{method}, {task} task" for method, task in cases])
     axes.invert_yaxis()
-    axes.margins(x=0.1)
+    axes.margins(x=0.15)
     axes.set(xlabel="ms a step (ResNet-18, CIFAR shape)", title=hardware)
     axes.legend()
     figure.savefig(path, dpi=110)
