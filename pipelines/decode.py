@@ -1,16 +1,24 @@
 """From a file to an RGB picture. Every loader follows this definition."""
 
 import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from cpns.pipelines.errors import UserError
 from cpns.pipelines.index import ImageSet
 
 JPEG_END = b"\xff\xd9"
 PNG_END = b"IEND\xaeB`\x82"
+
+MAX_PIXELS = 210_000_000  # a phone's 200-megapixel mode gives up to 16,384 × 12,288
+# Pillow's own guard, which is set for a whole process, would warn from 89 million and refuse from 179.
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+warnings.filterwarnings("error", category=Image.DecompressionBombWarning)
 
 
 def refuse_image(path: str, cause: str) -> NoReturn:
@@ -25,18 +33,48 @@ def read_file(path: str) -> bytes:
         refuse_image(path, error.strerror or str(error))
 
 
+@contextmanager
+def naming_faults(path: str) -> Iterator[None]:
+    """Turn whatever Pillow raises into a UserError that names the file."""
+    try:
+        yield
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise UserError(
+            f"The image {path} has more than the limit of {MAX_PIXELS:,} pixels. Scale it down or remove it."
+        ) from None
+    except UnidentifiedImageError:
+        refuse_image(path, "it is damaged, or in no format that Pillow reads")
+    except Exception as error:  # Pillow's decoders report damage with many kinds of exception
+        refuse_image(path, getattr(error, "strerror", None) or str(error).rstrip(".") or repr(error))
+
+
+def require_supported(picture: Image.Image) -> None:
+    """Judge a picture by its header alone. For use under `naming_faults`."""
+    if picture.width * picture.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    if picture.mode == "F":  # `convert` would turn the usual range, 0 to 1, black
+        raise ValueError("its pixels are floating-point numbers, not 8 or 16 bits")
+
+
 def decode(encoded: bytes, path: str, honour_exif: bool) -> Image.Image:
     """The RGB picture in a file's bytes, whatever the file's name says. `path` is for messages."""
-    try:
-        picture: Image.Image = Image.open(io.BytesIO(encoded))
-        picture.load()
-        if honour_exif:
-            ImageOps.exif_transpose(picture, in_place=True)
-        return _to_rgb(picture)
-    except UnidentifiedImageError:
-        refuse_image(path, "it is in no known image format" if encoded else "the file is empty")
-    except Exception as error:  # Pillow's decoders report damage with many kinds of exception
-        refuse_image(path, str(error).rstrip("."))
+    if not encoded:
+        refuse_image(path, "the file is empty")
+    with naming_faults(path):
+        return rgb_picture(Image.open(io.BytesIO(encoded)), honour_exif)
+
+
+def rgb_picture(picture: Image.Image, honour_exif: bool) -> Image.Image:
+    """What an opened picture shows, in 8-bit RGB. The argument is loaded, and otherwise left as it is."""
+    require_supported(picture)
+    picture.load()
+    if honour_exif and not is_upright(picture):
+        picture = ImageOps.exif_transpose(picture)
+    return _to_rgb(picture)
+
+
+def is_upright(picture: Image.Image) -> bool:
+    return picture.getexif().get(ExifTags.Base.Orientation) not in range(2, 9)
 
 
 def _to_rgb(picture: Image.Image) -> Image.Image:

@@ -14,7 +14,15 @@ from cpns.pipelines.index import ImageSet, PackedPaths
 
 log = logging.getLogger(__name__)
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".webp", ".avif", ".jp2"),
+    *(".tif", ".tiff", ".gif", ".ppm", ".pgm", ".pbm", ".pnm", ".tga"),
+)
+# Photos that Pillow cannot read. Of some raw files it would read the thumbnail without a word.
+_FOREIGN_SUFFIXES = (
+    *(".heic", ".heif", ".hif", ".jxl", ".dng", ".raw", ".cr2", ".cr3", ".crw", ".nef", ".nrw"),
+    *(".arw", ".raf", ".orf", ".rw2", ".pef", ".srw", ".exr", ".dcm"),
+)
 _SYSTEM_FOLDERS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"})
 _LISTING_THREADS = 8  # on a network file system, listing is all waiting
 _MOST_FILES_TO_OPEN = 20_000  # above this, opening every file would hold up the start
@@ -30,12 +38,16 @@ def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
         with os.scandir(folder) as listing:
             return [item for item in listing if item.name[0] != "." and item.name not in _SYSTEM_FOLDERS]
     except OSError as error:
-        raise UserError(f"Cannot list the folder {folder}: {error.strerror}. Check data.root.") from None
+        raise UserError(f"Cannot list the folder {folder}: {error.strerror}. Check its path.") from None
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()  # `is_dir` raises on a cycle
 
 
 def class_folders(split: Path) -> list[str]:
     """The sorted names of the class folders in `split`."""
-    return sorted(entry.name for entry in _entries(split) if entry.is_dir())
+    return sorted(entry.name for entry in _entries(split) if _is_folder(entry))
 
 
 def require_content(path: str) -> None:
@@ -47,9 +59,26 @@ def require_content(path: str) -> None:
         refuse_image(path, "the file is empty")
 
 
+def _refuse_foreign(path: str) -> None:
+    if path.lower().endswith(_FOREIGN_SUFFIXES):
+        raise UserError(
+            f"Cannot read the image {path}: Pillow does not decode {path.rpartition('.')[2].upper()} files. "
+            "Convert such files to JPEG or PNG, and move the originals out of the folder."
+        )
+
+
+def _is_image(entry: os.DirEntry[str]) -> bool:
+    if entry.name.lower().endswith(IMAGE_SUFFIXES):
+        return True
+    _refuse_foreign(entry.path)
+    return False
+
+
 def image_files(folder: str | Path) -> list[str]:
     """The sorted names, relative to `folder`, of the images in and below it. None of them is empty."""
-    return sorted(_walk(str(folder), "", frozenset()))
+    # A link from a class folder to the one above it would bring in the images of every other class.
+    above = {os.path.realpath(parent) for parent in Path(os.path.abspath(folder)).parents}
+    return sorted(_walk(str(folder), "", frozenset(above - {os.path.realpath(folder)})))
 
 
 def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
@@ -57,11 +86,28 @@ def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
     if real_folder in ancestors:  # a link back up the tree
         return
     for entry in _entries(folder):
-        if entry.is_dir():
+        if _is_folder(entry):
             yield from _walk(entry.path, f"{prefix}{entry.name}/", ancestors | {real_folder})
-        elif entry.name.lower().endswith(IMAGE_SUFFIXES):
+        elif _is_image(entry):
             require_content(entry.path)
             yield prefix + entry.name
+
+
+def find_images(paths: Sequence[Path]) -> list[str]:
+    """Each file as it is given, and in each folder's place the sorted images in and below it."""
+    found: list[str] = []
+    for path in map(str, paths):
+        if os.path.isdir(path):
+            names = image_files(path)
+            if not names:
+                raise UserError(f"The folder {path} holds no images. Name image files, or a folder of them.")
+            found += (os.path.join(path, name) for name in names)
+        elif os.path.exists(path):
+            _refuse_foreign(path)
+            found.append(path)
+        else:
+            raise UserError(f"There is no file or folder {path}. Check the path.")
+    return found
 
 
 def refuse_truncated(paths: Sequence[str]) -> None:

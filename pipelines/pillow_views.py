@@ -9,13 +9,14 @@ from PIL import Image, ImageEnhance, ImageOps
 from torch import Tensor
 
 from cpns.kernels.edits import Edits, Op
-from cpns.pipelines.decode import load_picture, require_size
+from cpns.pipelines.decode import load_picture, naming_faults, require_size, rgb_picture
 from cpns.pipelines.draws import draw_crop_boxes, draw_edits
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loader import Request
 from cpns.pipelines.policy import Policy
 
 _GREY = (128, 128, 128)
+_LONGEST_RESIZE = 64  # in sides of a view
 _NEAREST, _BILINEAR, _BICUBIC = Image.Resampling.NEAREST, Image.Resampling.BILINEAR, Image.Resampling.BICUBIC
 
 
@@ -58,14 +59,36 @@ def _apply_edits(view: Image.Image, edits: Edits, row: int) -> Image.Image:
     return view
 
 
-def _crops(picture: Image.Image, policy: Policy, seeds: NDArray[np.uint64] | None) -> list[Image.Image]:
+def _central_crop(picture: Image.Image, policy: Policy) -> Image.Image:
+    size = policy.size
+    height, width, top, left = policy.evaluation_window(picture.height, picture.width)
+    if max(height, width) <= _LONGEST_RESIZE * size:
+        return picture.resize((width, height), _BILINEAR).crop((left, top, left + size, top + size))
+    # A strip of 1 × 10,000 pixels would be resized to gigabytes. Its window alone differs only in rounding.
+    across, down = picture.width / width, picture.height / height
+    right, bottom = min((left + size) * across, picture.width), min((top + size) * down, picture.height)
+    return picture.resize((size, size), _BILINEAR, (left * across, top * down, right, bottom))
+
+
+def evaluation_tensor(picture: Image.Image, policy: Policy, honour_exif: bool) -> Tensor:
+    """The loaders' evaluation view, float32 [3, size, size], of a picture as `Image.open` gives it.
+
+    Unlike the loaders, a "pad" policy takes any size here: the shorter side is resized, and the centre cut.
+    """
+    with naming_faults(str(getattr(picture, "filename", "") or "in memory")):
+        picture = rgb_picture(picture, honour_exif)
+    scaled = torch.from_numpy(np.array(_central_crop(picture, policy))).float().div_(255)
+    mean, std = torch.tensor([policy.mean, policy.std], dtype=torch.float32)
+    return scaled.sub_(mean).div_(std).permute(2, 0, 1).contiguous()
+
+
+def crop_views(picture: Image.Image, policy: Policy, seeds: NDArray[np.uint64] | None) -> list[Image.Image]:
     """The picture at the policy's size: once for each seed, or once for evaluation."""
     size = policy.size
     if policy.crop == "pad":
         return [picture] * (1 if seeds is None else len(seeds))
     if seeds is None:
-        height, width, top, left = policy.evaluation_window(picture.height, picture.width)
-        return [picture.resize((width, height), _BILINEAR).crop((left, top, left + size, top + size))]
+        return [_central_crop(picture, policy)]
     boxes = draw_crop_boxes(np.tile([picture.height, picture.width], (len(seeds), 1)), seeds)
     return [
         picture.crop((left, top, left + width, top + height)).resize((size, size), _BILINEAR)
@@ -82,7 +105,7 @@ def render(images: ImageSet, request: Request, policy: Policy) -> Tensor:
         picture = load_picture(images, image_id)
         if policy.crop == "pad":
             require_size(images, image_id, (picture.height, picture.width), policy.size)
-        for view, crop in enumerate(_crops(picture, policy, None if seeds is None else seeds[:, column])):
+        for view, crop in enumerate(crop_views(picture, policy, None if seeds is None else seeds[:, column])):
             row = view * count + column
             pixels[row] = np.asarray(crop if edits is None else _apply_edits(crop, edits, row))
     return torch.from_numpy(pixels)

@@ -38,11 +38,11 @@ class Policy:
                 raise UserError(f"The image setting {name} is {getattr(self, name)!r}. It must be {wanted}.")
 
     def evaluation_window(self, height: int, width: int) -> tuple[int, int, int, int]:
-        """For "resized": the height and width to resize to, and the top and left of the central crop.
+        """The height and width to resize to, and the top and left of the central crop.
 
-        The rounding is that of torchvision's Resize and CenterCrop.
+        The rounding is that of torchvision's Resize and CenterCrop. "pad" leaves no margin to cut off.
         """
-        shorter = round(self.size * 256 / 224)
+        shorter = self.size if self.crop == "pad" else round(self.size * 256 / 224)
         longer = int(shorter * max(height, width) / min(height, width))
         height, width = (shorter, longer) if height <= width else (longer, shorter)
         return height, width, round((height - self.size) / 2), round((width - self.size) / 2)
