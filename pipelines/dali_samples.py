@@ -1,18 +1,23 @@
 """What the DALI graph is fed for one request: encoded images, and the region of each view."""
 
 import io
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import Image
 
-from cpns.pipelines.decode import JPEG_END, decode, load_picture, read_file, require_size
+from cpns.pipelines.decode import JPEG_END, decode, is_upright, load_picture, read_file, require_size
 from cpns.pipelines.draws import draw_crop_boxes
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loader import Request
+from cpns.pipelines.pillow_views import crop_views
 from cpns.pipelines.policy import Policy
 
 Feed = dict[str, list[NDArray[np.uint8]] | NDArray[np.int32] | NDArray[np.float32]]
+
+# DALI holds a whole batch at full size, so larger photos go to Pillow, which holds one at a time.
+_MOST_PIXELS_FOR_DALI = 13_000_000
 
 # JPEG markers.
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
@@ -46,24 +51,42 @@ def plain_jpeg_shape(encoded: bytes) -> tuple[int, int] | None:
 
 def _is_upright(encoded: bytes) -> bool:
     try:
-        return Image.open(io.BytesIO(encoded)).getexif().get(ExifTags.Base.Orientation, 1) == 1
+        return is_upright(Image.open(io.BytesIO(encoded)))
     except Exception:  # `decode` meets the same damage, and names the file
         return False
 
 
-def _sample(images: ImageSet, row: int, trust_jpegs: bool) -> tuple[bytes, tuple[int, int]]:
-    """A file that DALI decodes to the image's RGB picture, with that picture's height and width."""
+class _Sample(NamedTuple):
+    encoded: bytes  # a file that DALI decodes as Pillow would
+    shape: tuple[int, int]  # its height and width
+    cropped: bool = False  # it holds the views' finished crops, one below the other
+
+
+def _sample(images: ImageSet, request: Request, column: int, policy: Policy, trust_jpegs: bool) -> _Sample:
+    row = int(request.ids[column])
     if images.paths is None:
         picture = load_picture(images, row)
     else:
         path = images.paths[row]
         encoded = read_file(path)
         shape = plain_jpeg_shape(encoded) if trust_jpegs else None
-        if shape and (not images.honour_exif or _is_upright(encoded)):
-            return encoded, shape
+        suits_dali = shape is not None and shape[0] * shape[1] <= _MOST_PIXELS_FOR_DALI
+        if shape and suits_dali and (not images.honour_exif or _is_upright(encoded)):
+            if policy.crop == "pad":
+                require_size(images, row, shape, policy.size)
+            return _Sample(encoded, shape)
         picture = decode(encoded, path, images.honour_exif)
+    if policy.crop == "pad":
+        require_size(images, row, (picture.height, picture.width), policy.size)
+        crops = [picture]
+    else:
+        # Several batches wait in the queue, and at full size a batch of phone photos takes gigabytes.
+        seeds = None if request.view_seeds is None else request.view_seeds[:, column]
+        crops = crop_views(picture, policy, seeds)
+    height, width = len(crops) * policy.size, policy.size
     # A PPM file is a short header and the raw pixels, so one graph serves every source.
-    return b"P6 %d %d 255\n" % picture.size + picture.tobytes(), (picture.height, picture.width)
+    pixels = b"".join(crop.tobytes() for crop in crops)
+    return _Sample(b"P6 %d %d 255\n" % (width, height) + pixels, (height, width), cropped=True)
 
 
 def prepare(images: ImageSet, request: Request, policy: Policy, trust_jpegs: bool = True) -> Feed:
@@ -72,25 +95,24 @@ def prepare(images: ImageSet, request: Request, policy: Policy, trust_jpegs: boo
     Training cuts a box and takes all of it, so that the filter sees nothing outside it, as in torchvision.
     Evaluation takes a window of the whole image, which equals resizing first and cropping afterwards.
     """
-    rows = request.ids.tolist()
-    samples = [_sample(images, row, trust_jpegs) for row in rows]
-    feed: Feed = {"encoded": [np.frombuffer(encoded, np.uint8) for encoded, _ in samples]}
-    shapes = np.array([shape for _, shape in samples], np.int64)  # [b, 2]
+    samples = [_sample(images, request, column, policy, trust_jpegs) for column in range(len(request.ids))]
+    feed: Feed = {"encoded": [np.frombuffer(sample.encoded, np.uint8) for sample in samples]}
     if policy.crop == "pad":
-        for row, (_, shape) in zip(rows, samples, strict=True):
-            require_size(images, row, shape, policy.size)
         return feed
+    shapes = np.array([sample.shape for sample in samples], np.int64)  # [b, 2]
+    cropped = np.array([[sample.cropped] for sample in samples])  # [b, 1]
+    size = policy.size
     for view in range(request.views):
         if request.view_seeds is None:
             corners, extents = np.zeros_like(shapes), shapes
-            windows = np.array([policy.evaluation_window(*shape) for _, shape in samples])
+            windows = np.array([policy.evaluation_window(*sample.shape) for sample in samples])
             scales = shapes / windows[:, :2]
-            starts, ends = windows[:, 2:] * scales, (windows[:, 2:] + policy.size) * scales
+            starts, ends = windows[:, 2:] * scales, (windows[:, 2:] + size) * scales
         else:
             corners, extents = np.split(draw_crop_boxes(shapes, request.view_seeds[view]), 2, axis=1)
             starts, ends = np.zeros(shapes.shape), extents
-        feed[f"corner{view}"] = np.ascontiguousarray(corners, np.int32)
-        feed[f"extent{view}"] = np.ascontiguousarray(extents, np.int32)
-        feed[f"start{view}"] = np.ascontiguousarray(starts, np.float32)
-        feed[f"end{view}"] = np.ascontiguousarray(ends, np.float32)
+        feed[f"corner{view}"] = np.where(cropped, [view * size, 0], corners).astype(np.int32)
+        feed[f"extent{view}"] = np.where(cropped, size, extents).astype(np.int32)
+        feed[f"start{view}"] = np.where(cropped, 0, starts).astype(np.float32)
+        feed[f"end{view}"] = np.where(cropped, size, ends).astype(np.float32)
     return feed

@@ -11,6 +11,7 @@ from cpns.pipelines.cub import load_cub200
 from cpns.pipelines.errors import UserError
 from cpns.pipelines.imagenet import load_imagenet
 from cpns.pipelines.index import Dataset, ImageSet
+from cpns.pipelines.own_images import load_folder
 
 
 def _load_digits(_root: Path) -> Dataset:
@@ -23,8 +24,7 @@ def _load_digits(_root: Path) -> Dataset:
     held_out = np.zeros(len(images), dtype=bool)
     for digit in range(10):
         held_out[np.flatnonzero(images.labels == digit)[4::5]] = True
-    train, test = images.select(np.flatnonzero(~held_out)), images.select(np.flatnonzero(held_out))
-    return Dataset([str(digit) for digit in range(10)], train, test)
+    return Dataset([str(digit) for digit in range(10)], *images.partition(held_out))
 
 
 _DATASETS: dict[str, Callable[[Path], Dataset]] = {
@@ -33,6 +33,7 @@ _DATASETS: dict[str, Callable[[Path], Dataset]] = {
     "imagenet100": partial(load_imagenet, classes=100),
     "imagenet1k": partial(load_imagenet, classes=1000),
     "cub200": load_cub200,
+    "folder": load_folder,
 }
 
 

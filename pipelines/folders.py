@@ -1,16 +1,17 @@
-"""Finding the images in folders, and the faults that show without decoding them all."""
+"""Finding the images in folders."""
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
-from cpns.pipelines.decode import JPEG_END, PNG_END, decode, read_file, refuse_image
+from cpns.pipelines.decode import refuse_image
 from cpns.pipelines.errors import UserError
 from cpns.pipelines.index import ImageSet, PackedPaths
+from cpns.pipelines.screening import FEW_FILES, screen_files
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,6 @@ _FOREIGN_SUFFIXES = (
 )
 _SYSTEM_FOLDERS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"})
 _LISTING_THREADS = 8  # on a network file system, listing is all waiting
-_MOST_FILES_TO_OPEN = 20_000  # above this, opening every file would hold up the start
 
 
 def name_some(names: Sequence[str], shown: int = 3) -> str:
@@ -47,7 +47,16 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 def class_folders(split: Path) -> list[str]:
     """The sorted names of the class folders in `split`."""
-    return sorted(entry.name for entry in _entries(split) if _is_folder(entry))
+    entries = _entries(split)
+    for entry in entries:
+        if entry.is_symlink() and not os.path.exists(entry.path):  # perhaps a class on an unmounted disk
+            raise UserError(f"{entry.path} is a broken link. Mend it or remove it.")
+    return sorted(entry.name for entry in entries if _is_folder(entry))
+
+
+def loose_images(folder: Path) -> list[str]:
+    """The sorted names of the images that lie in `folder` itself."""
+    return sorted(entry.name for entry in _entries(folder) if not _is_folder(entry) and _is_image(entry))
 
 
 def require_content(path: str) -> None:
@@ -110,23 +119,8 @@ def find_images(paths: Sequence[Path]) -> list[str]:
     return found
 
 
-def refuse_truncated(paths: Sequence[str]) -> None:
-    """Decode the files that lack their format's closing bytes, if there are few enough files to look."""
-    if len(paths) > _MOST_FILES_TO_OPEN:
-        return
-    for path in paths:
-        try:
-            with open(path, "rb", buffering=0) as file:
-                file.seek(-len(PNG_END), os.SEEK_END)
-                complete = file.read().endswith((JPEG_END, PNG_END))
-        except OSError:
-            complete = False
-        if not complete:
-            decode(read_file(path), path, honour_exif=False)
-
-
-def index_groups(folder: Path, groups: Iterator[list[str]]) -> ImageSet:
-    """An index from one list of names, relative to `folder`, for each label in turn."""
+def pack_groups(folder: Path, groups: Iterable[list[str]]) -> ImageSet:
+    """An index from one list of names, relative to `folder`, for each label in turn. No file is opened."""
     counts: list[int] = []
 
     def counted() -> Iterator[list[str]]:
@@ -135,8 +129,30 @@ def index_groups(folder: Path, groups: Iterator[list[str]]) -> ImageSet:
             yield group
 
     paths = PackedPaths.pack(folder, counted())
-    refuse_truncated(paths)
     return ImageSet(np.repeat(np.arange(len(counts), dtype=np.int64), counts), paths)
+
+
+def index_groups(folder: Path, groups: Iterable[list[str]]) -> ImageSet:
+    """`pack_groups` for a benchmark, whose files are screened if they are few enough to start at once."""
+    images = pack_groups(folder, groups)
+    if images.paths is not None and len(images) <= FEW_FILES:
+        screen_files(images.paths, thorough=False)
+    return images
+
+
+def list_classes(split: Path, folders: Sequence[str | None]) -> Iterator[list[str]]:
+    """For each class folder, its images' names relative to `split`. None stands for an absent class."""
+
+    def list_class(name: str | None) -> list[str]:
+        if name is None:
+            return []
+        files = image_files(split / name)
+        if not files:
+            raise UserError(f"The class folder {split / name} holds no images. Fill it or remove it.")
+        return [f"{name}/{file}" for file in files]
+
+    with ThreadPoolExecutor(_LISTING_THREADS) as pool:
+        yield from pool.map(list_class, folders)
 
 
 def index_class_folders(split: Path, class_names: Sequence[str]) -> ImageSet:
@@ -150,17 +166,8 @@ def index_class_folders(split: Path, class_names: Sequence[str]) -> ImageSet:
         raise UserError(f"{split} has no folder for any class. Put its images in {split}/<class name>/.")
     if absent:
         log.warning("%s has no images of %s.", split, name_some(absent))
-
-    def list_class(name: str) -> list[str]:
-        if name not in present:
-            return []
-        files = image_files(split / name)
-        if not files:
-            raise UserError(f"The class folder {split / name} holds no images. Fill it or remove it.")
-        return [f"{name}/{file}" for file in files]
-
-    with ThreadPoolExecutor(_LISTING_THREADS) as pool:
-        return index_groups(split, pool.map(list_class, class_names))
+    folders = [name if name in present else None for name in class_names]
+    return index_groups(split, list_classes(split, folders))
 
 
 def refuse_unknown_classes(split: Path, class_names: Sequence[str]) -> None:

@@ -1,12 +1,18 @@
 """A dataset as an index: which images there are, and the class of each."""
 
 import os
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+
+def composed(name: str) -> str:
+    """The one spelling of a name: macOS may store é as e and a combining accent."""
+    return unicodedata.normalize("NFC", name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +80,16 @@ class ImageSet:
             paths = [paths[row] for row in rows.tolist()]
         pixels = None if self.pixels is None else self.pixels[rows]
         return ImageSet(self.labels[rows], paths, pixels, self.honour_exif)
+
+    def rows_by_label(self) -> dict[int, NDArray[np.intp]]:
+        """The rows, in rising order, of each label that occurs. One sort, not a pass for each class."""
+        rows = np.argsort(self.labels, kind="stable")
+        labels, starts = np.unique(self.labels[rows], return_index=True)
+        return dict(zip(labels.tolist(), np.split(rows, starts)[1:], strict=True))
+
+    def partition(self, held: NDArray[np.bool_]) -> tuple["ImageSet", "ImageSet"]:
+        """The rows that are not `held`, and those that are."""
+        return self.select(np.flatnonzero(~held)), self.select(np.flatnonzero(held))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import yaml
 from numpy.typing import NDArray
 
 from cpns.pipelines.errors import UserError
-from cpns.pipelines.index import Dataset, ImageSet
+from cpns.pipelines.index import Dataset, ImageSet, composed
 from cpns.pipelines.plan import Stream, generator
 
 
@@ -71,7 +71,8 @@ def _read_order(path: Path, num_classes: int) -> list[int]:
 
 
 def _indices_by_name(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
-    index_of = {name: index for index, name in enumerate(names)}
+    index_of = {composed(name): index for index, name in enumerate(names)}
+    wanted = [composed(name) for name in wanted]
     for name, count in Counter(wanted).items():
         if count > 1:
             raise UserError(f"scenario.classes names {name!r} {count} times. Name each class once.")
@@ -121,8 +122,7 @@ def build_scenario(dataset: Dataset, order: list[int], tasks: list[Task], valida
 def _hold_out(images: ImageSet, fraction: float) -> tuple[ImageSet, ImageSet]:
     """The split ignores the run's seeds, so that all the runs of a study are scored on the same images."""
     held = np.zeros(len(images), dtype=bool)
-    for label in np.unique(images.labels):
-        members = np.flatnonzero(images.labels == label)
+    for label, members in images.rows_by_label().items():
         count = min(max(1, round(fraction * len(members))), len(members) - 1)
-        held[generator(0, Stream.VALIDATION, int(label)).choice(members, count, replace=False)] = True
-    return images.select(np.flatnonzero(~held)), images.select(np.flatnonzero(held))
+        held[generator(0, Stream.VALIDATION, label).choice(members, count, replace=False)] = True
+    return images.partition(held)
