@@ -1,10 +1,13 @@
 import gc
 import importlib.util
+import io
 import itertools
 import multiprocessing
 import os
+import shutil
 import sys
 import threading
+import warnings
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -12,15 +15,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageFile
 from torchvision import transforms
 
-from cpns.pipelines.dali_samples import plain_jpeg_shape
+from cpns.pipelines.dali_samples import plain_jpeg_shape, prepare
+from cpns.pipelines.datasets import load_dataset
+from cpns.pipelines.decode import decode
 from cpns.pipelines.draws import draw_crop_boxes
 from cpns.pipelines.errors import UserError
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loader import Request, choose_loader, open_loader
 from cpns.pipelines.loader_check import check_loader
+from cpns.pipelines.pillow_views import evaluation_tensor
 from cpns.pipelines.policy import Policy
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -46,6 +52,20 @@ def picture(seed, height=16, width=16):
 
 def file_set(paths, **options):
     return ImageSet(np.zeros(len(paths), np.int64), [str(path) for path in paths], **options)
+
+
+def own_images(root, files):
+    """A `folder` dataset whose class `a` trains on copies of `files`, and that class's images."""
+    for folder, members in (("train/a", files), ("train/b", files[:1]), ("val/a", files[:1])):
+        (root / folder).mkdir(parents=True)
+        for file in members:
+            shutil.copy(file, root / folder)
+    return load_dataset("folder", root).train.select(range(len(files)))
+
+
+def predicted_view(path, policy, honour_exif=True):
+    with Image.open(path) as opened_picture:
+        return levels(evaluation_tensor(opened_picture, policy, honour_exif)[None])[0]
 
 
 def request(ids, views=0, seed=0):
@@ -181,9 +201,67 @@ def odd_files(tmp_path_factory):
 
 
 @every_loader
-def test_grey_palette_alpha_16_bit_cmyk_and_misnamed_files_give_the_same_picture(name, odd_files):
-    found = load(name, PAD, file_set(odd_files))
-    np.testing.assert_allclose(found, np.stack(list(odd_files.values())), atol=JPEG_LEVELS)
+def test_grey_palette_alpha_16_bit_cmyk_and_misnamed_files_give_the_same_picture(name, odd_files, tmp_path):
+    files = sorted(odd_files)
+    found = load(name, PAD, own_images(tmp_path, files))
+    np.testing.assert_allclose(found, np.stack([odd_files[file] for file in files]), atol=JPEG_LEVELS)
+
+
+@resizing_loaders
+@pytest.mark.parametrize("views", [0, 2])
+def test_odd_files_and_photos_of_mixed_sizes_share_a_batch(name, views, odd_files, photos, tmp_path):
+    meant = {Path(path): Image.open(path) for path in photos.paths} | odd_files
+    files = sorted(meant, key=lambda file: file.name)
+    plain = [tmp_path / f"{row}.png" for row in range(len(files))]
+    for file, path in zip(files, plain, strict=True):
+        meant[file].save(path)
+    requests = [request(range(len(files)), views)]
+    found = load(name, RESIZED, own_images(tmp_path, files), requests)
+    errors = np.abs(found - load("torchvision", RESIZED, file_set(plain), requests))
+    assert errors.mean(axis=(1, 2, 3)).max() < MEAN_RESIZED_LEVELS
+
+
+@every_loader
+def test_a_folders_images_come_with_their_class_names_and_without_junk(name, tmp_path):
+    greys = {"10": 10, "2": 2, "aardvark": 100, "zebra": 200}
+    junk = [".DS_Store", "Thumbs.db", "._x.jpg", "notes.txt", "__MACOSX/x.jpg", ".ipynb_checkpoints/x.jpg"]
+    for place in ("train/10", "train/2", "train/aardvark", "train/zebra", "val/2", "val/zebra"):
+        (tmp_path / place).mkdir(parents=True)
+        Image.new("L", (16, 16), greys[Path(place).name]).save(tmp_path / place / "a b.PNG")
+    for place, file in itertools.product(("", "train", "train/2", "val"), junk):
+        (tmp_path / place / file).parent.mkdir(exist_ok=True)
+        (tmp_path / place / file).write_text("junk")
+    dataset = load_dataset("folder", tmp_path)
+    for images, names in ((dataset.train, list(greys)), (dataset.test, ["2", "zebra"])):
+        assert [dataset.class_names[label] for label in images.labels] == names
+        assert load(name, PAD, images).mean(axis=(1, 2, 3)).round().tolist() == [greys[n] for n in names]
+
+
+@pytest.mark.parametrize("policy", [PAD, RESIZED], ids=["pad", "resized"])
+def test_a_predicted_view_is_the_loaders_evaluation_view(policy, odd_files, photos):
+    files = [*odd_files, *(photos.paths if policy is RESIZED else [])]
+    found = np.stack([predicted_view(file, policy) for file in files])
+    np.testing.assert_allclose(found, load("torchvision", policy, file_set(files)), atol=EXACT)
+
+
+def test_a_pad_policy_predicts_on_the_centre_of_a_picture_of_any_size(photos):
+    evaluation = transforms.Compose([transforms.Resize(16), transforms.CenterCrop(16)])
+    for path in photos.paths:
+        np.testing.assert_allclose(predicted_view(path, PAD), evaluation(Image.open(path)), atol=EXACT)
+
+
+def test_a_long_strip_is_not_resized_whole(monkeypatch):
+    strip = picture(0, 3, 900)
+    expected = transforms.Compose([transforms.Resize(64), transforms.CenterCrop(56)])(strip)
+    resize, sizes = Image.Image.resize, []
+    monkeypatch.setattr(Image.Image, "resize", lambda *given: sizes.append(given[1]) or resize(*given))
+    np.testing.assert_allclose(levels(evaluation_tensor(strip, RESIZED, False)[None])[0], expected, atol=1.01)
+    assert sizes == [(56, 56)]
+
+
+def test_floating_point_pixels_are_refused_and_not_turned_black():
+    with pytest.raises(UserError, match="floating-point"):
+        evaluation_tensor(Image.new("F", (16, 16), 0.5), PAD, False)
 
 
 def test_only_whole_grey_and_ycbcr_jpegs_are_left_to_dalis_decoder(odd_files, photos):
@@ -213,8 +291,14 @@ def test_exif_orientation_applies_only_where_it_is_honoured(name, suffix, tmp_pa
     save_sideways(path, picture(0))
     stored = np.asarray(Image.open(path))
     np.testing.assert_allclose(load(name, PAD, file_set([path]))[0], stored, atol=JPEG_LEVELS)
-    turned = load(name, PAD, file_set([path], honour_exif=True))[0]
-    np.testing.assert_allclose(turned, np.rot90(stored, -1), atol=EXACT)
+    np.testing.assert_allclose(predicted_view(path, PAD, honour_exif=False), stored, atol=EXACT)
+    upright, images = np.rot90(stored, -1), own_images(tmp_path, [path])
+    np.testing.assert_allclose(load(name, PAD, images)[0], upright, atol=EXACT)
+    np.testing.assert_allclose(predicted_view(path, PAD), upright, atol=EXACT)
+    training, pixels = [request([0], views=2)], ImageSet(images.labels, pixels=upright[None].copy())
+    np.testing.assert_allclose(
+        load(name, PAD, images, training), load(name, PAD, pixels, training), atol=EXACT
+    )
 
 
 @resizing_loaders
@@ -222,7 +306,7 @@ def test_a_sideways_photo_is_cropped_as_the_upright_one(name, tmp_path):
     upright = picture(0, 120, 70)
     upright.save(tmp_path / "upright.png")
     save_sideways(tmp_path / "sideways.jpg", upright)
-    images = file_set([tmp_path / "upright.png", tmp_path / "sideways.jpg"], honour_exif=True)
+    images = own_images(tmp_path, [tmp_path / "upright.png", tmp_path / "sideways.jpg"])
     for views in (0, 2):
         first, second = (load(name, RESIZED, images, [request([row], views)]) for row in (0, 1))
         assert np.abs(first - second).mean() < 1
@@ -249,12 +333,58 @@ def without_tables(jpeg):
 def test_an_unreadable_image_is_named_without_a_traceback(name, suffix, spoil, tmp_path, small):
     good, bad = tmp_path / f"good.{suffix}", tmp_path / f"bad.{suffix}"
     picture(0).save(good)
-    bad.write_bytes(spoil(good.read_bytes()))
+    picture(0).save(bad)
+    images = own_images(tmp_path, [good, bad])
+    bad = tmp_path / "train/a" / bad.name
+    bad.write_bytes(spoil(good.read_bytes()))  # after the checks at start, which would see most of these
     with opened(name, PAD, workers=1) as loader:
         with pytest.raises(UserError) as caught:
-            list(loader.batches(file_set([good, bad]), [request([0, 1])]))
+            list(loader.batches(images, [request([0, 1])]))
         check_loader(loader, PAD, small)  # the loader outlives the error
     assert str(bad) in str(caught.value) and "\n" not in str(caught.value)
+
+
+def claiming(path, height, width):
+    """A small JPEG whose header gives another size."""
+    picture(0).save(path)
+    frame = b"\xff\xc0\x00\x11\x08"
+    path.write_bytes(
+        path.read_bytes().replace(frame + b"\0\x10\0\x10", frame + height.to_bytes(2) + width.to_bytes(2))
+    )
+    return path
+
+
+@every_loader
+@pytest.mark.parametrize("width", [14_001, 65_000])
+@pytest.mark.parametrize("pillows_limit", [Image.MAX_IMAGE_PIXELS, None])
+def test_an_image_past_the_pixel_limit_is_refused_undecoded(
+    name, width, pillows_limit, tmp_path, monkeypatch
+):
+    path = claiming(tmp_path / "vast.jpg", 15_000, width)
+    monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("decoded"))
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", pillows_limit)
+    for attempt in (
+        lambda: own_images(tmp_path, [path]),
+        lambda: load(name, PAD if name == "resident" else RESIZED, file_set([path])),
+        lambda: decode(path.read_bytes(), str(path), False),
+    ):
+        with warnings.catch_warnings(), pytest.raises(UserError, match=r"vast\.jpg .* 210,000,000 pixels"):
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+            attempt()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_200_megapixel_photo_is_within_the_limit(tmp_path):
+    assert len(own_images(tmp_path, [claiming(tmp_path / "phone.jpg", 12_288, 16_384)])) == 1
+
+
+@needs_dali
+def test_dali_is_fed_only_the_crops_of_a_large_or_sideways_photo(tmp_path):
+    Image.new("L", (4000, 3300)).save(tmp_path / "large.jpg")
+    save_sideways(tmp_path / "sideways.jpg", picture(0, 300, 200))
+    images = file_set(sorted(tmp_path.iterdir()), honour_exif=True)
+    for encoded in prepare(images, request([0, 1], views=2), RESIZED)["encoded"]:
+        assert Image.open(io.BytesIO(encoded)).size == (56, 112)
 
 
 @every_loader
