@@ -6,9 +6,6 @@ defaults:
   - method: der
   - plugin: none
   - runtime: fast
-  # What a paper changes for one combination only.
-  - optional for_split: ${dataset}/${split}
-  - optional for_method: ${dataset}/${method}
   - exp: ???
   - optional for_plugin: ${exp}/${plugin}
 
@@ -27,10 +24,13 @@ memory:
 model:
   backbone: resnet18
   init: published
+  pretrained: true
   widths: [32, 64, 64, 128, 128]
   strides: [2, 2, 1, 2, 1]
 train:
   batch_size: 128
+  rebalance: published
+  prior_weight: 1
   min_tail: 0
   epoch_scale: 1
   first: {epochs: 200, lr: 0.1, milestones: [60, 120, 170], weight_decay: 5e-4}
@@ -44,3 +44,6 @@ bank:
 run:
   log_every: 50
   profile_steps: 0
+  save_every: 120
+  keep_images: true
+  held_out_per_class: 20

@@ -5,6 +5,8 @@ from typing import Any, Self
 
 from omegaconf import MISSING
 
+TIMM_PREFIX = "timm/"
+
 
 @dataclass
 class Schedule:
@@ -71,6 +73,7 @@ class ModelConfig:
     widths: list[int] = MISSING
     strides: list[int] = MISSING
     init: str = MISSING
+    pretrained: bool = MISSING
 
 
 @dataclass
@@ -78,6 +81,8 @@ class TrainConfig:
     batch_size: int = MISSING
     first: Schedule = field(default_factory=Schedule)
     later: Schedule = field(default_factory=Schedule)
+    rebalance: str = MISSING
+    prior_weight: float = MISSING
     min_tail: int = MISSING
     clip_norm: float | None = None
     epoch_scale: float = MISSING
@@ -119,43 +124,9 @@ class RunConfig:
     dir: str | None = None
     log_every: int = MISSING
     profile_steps: int = MISSING
-
-
-@dataclass
-class Component:
-    """A method or a plug-in. Its further fields are passed to the `_target_` class as keywords."""
-
-    name: str = MISSING
-    _target_: str | None = None
-
-
-@dataclass
-class TagFexConfig(Component):
-    aux_weight: float = MISSING
-    predictive_weight: float = MISSING
-    contrastive_temperature: float = MISSING
-    transfer_temperature: float = MISSING
-    interpolation: float = MISSING
-    attention_heads: int = MISSING
-    projector_ratios: list[int] = MISSING
-
-
-@dataclass
-class CpnsConfig(Component):
-    lam: float = MISSING
-    gamma: float = MISSING
-    beta: float = MISSING
-    surrogate: str = MISSING
-    hold_delta: bool = MISSING
-    distance: str = MISSING
-    objective: str = MISSING
-    intra: bool = MISSING
-    inter: bool = MISSING
-    staged: bool = MISSING
-    intra_epochs: int = MISSING
-    joint_epochs: int | None = None
-    projector: Schedule = field(default_factory=Schedule)
-    projector_joint_lr: float = MISSING
+    save_every: float = MISSING
+    keep_images: bool = MISSING
+    held_out_per_class: int = MISSING
 
 
 @dataclass

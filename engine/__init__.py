@@ -1,3 +1,20 @@
 """The loops over tasks and steps, and all that serves them."""
 
+import os
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from cpns.engine.trained import TrainedModel
+
 __version__ = "0.1.0"
+__all__ = ["load"]
+
+
+def load(run: str | os.PathLike[str]) -> "TrainedModel":
+    """The model of a run's last finished task: an `nn.Module` on the CPU, in eval mode.
+
+    It maps a batch of `model.preprocess(picture)` to a logit for each of `model.classes`.
+    """
+    from cpns.engine.trained import load_model  # PyTorch takes seconds, and `cpns --help` does not need it
+
+    return load_model(run)

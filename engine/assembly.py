@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import pkgutil
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -9,10 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from hydra.utils import get_class
 
 from cpns.configs.schema import Config
-from cpns.engine.memory import quota
+from cpns.engine.exemplars import quota
 from cpns.engine.methods.base import Method, Recipe
 from cpns.engine.models.backbones import build_extractor
 from cpns.engine.models.heads import linear
@@ -24,12 +24,24 @@ from cpns.pipelines.errors import UserError
 from cpns.pipelines.loader import Loader, open_loader
 from cpns.pipelines.plan import MIN_IMAGES_PER_RANK, Stream, generator
 from cpns.pipelines.policy import Policy
-from cpns.pipelines.scenario import Scenario, build_scenario, class_order, split_into_tasks
+from cpns.pipelines.scenario import Scenario, Task, build_scenario, class_order, split_into_tasks
 
 
 def seed_weights(seed: int, *position: int) -> None:
     """Modules are drawn on the CPU from this seed, so they start alike on every rank and device."""
-    torch.manual_seed(int(generator(seed, Stream.WEIGHTS, *position).integers(2**63)))
+    torch.default_generator.manual_seed(int(generator(seed, Stream.WEIGHTS, *position).integers(2**63)))
+
+
+def grow(method: Method, task: Task, seed: int) -> None:
+    seed_weights(seed, task.index)
+    method.grow(task)
+
+
+def regrow(method: Method, tasks: list[Task], seed: int) -> None:
+    """Give a fresh method the shape that it had after these tasks, ready for a checkpoint's weights."""
+    for task in tasks:
+        grow(method, task, seed)
+        method.finish(task)
 
 
 def make_scenario(config: Config) -> Scenario:
@@ -38,12 +50,16 @@ def make_scenario(config: Config) -> Scenario:
     dataset = load_dataset(data.dataset, root)
     order = class_order(dataset.class_names, split.order, split.order_seed, split.classes)
     tasks = split_into_tasks(len(order), split.base, split.increment)[: split.max_tasks]
-    if quota(config.memory, tasks[-1].num_seen) < 1:
-        raise UserError(
-            f"The memory leaves some of the {tasks[-1].num_seen} classes without an exemplar. "
-            f"Set memory.total to {tasks[-1].num_seen} or more, or memory.per_class to 1 or more."
-        )
     return build_scenario(dataset, order, tasks, data.validation)
+
+
+def check_memory(config: Config, method: Method, scenario: Scenario) -> None:
+    classes, needed = scenario.tasks[-1].num_seen, method.keeps_exemplars + bool(method.reserved_share)
+    if quota(config.memory, classes) < needed:
+        raise UserError(
+            f"The memory is too small for {classes} classes. "
+            f"Set memory.total to {needed * classes} or more, or memory.per_class to {needed} or more."
+        )
 
 
 def make_policy(config: Config) -> Policy:
@@ -62,11 +78,15 @@ def make_policy(config: Config) -> Policy:
     )
 
 
-def make_method(config: Config) -> Method:
+def make_method(config: Config, fetch_weights: bool = False) -> Method:
     seed_weights(config.seed)
     new_linear = linear if config.model.init == "published" else torch.nn.Linear
     recipe = Recipe(
-        partial(build_extractor, config.model), new_linear, config.train.first, config.train.later
+        partial(build_extractor, config.model, fetch_weights),
+        new_linear,
+        config.train.first,
+        config.train.later,
+        own_rebalancing=config.train.rebalance == "published",
     )
     method = _instantiate("method", config.method, recipe)
     if config.plugin._target_:
@@ -83,10 +103,14 @@ def _instantiate(group: str, component: Any, first_argument: Any) -> Method:
     settings = {field.name: getattr(component, field.name) for field in fields(component)}
     del settings["name"]
     target = settings.pop("_target_")
+    settings |= settings.pop("options", {})
     try:
-        kind = get_class(target)
+        kind = pkgutil.resolve_name(target)
+        # A checkpoint names its method, so nothing else may be called.
+        if not (isinstance(kind, type) and issubclass(kind, Method)):
+            raise TypeError("it is no subclass of cpns.engine.methods.base.Method")
         inspect.signature(kind).bind(first_argument, **settings)
-    except (ImportError, ValueError, TypeError) as error:
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise UserError(f"Cannot build the {group} {target}: {error}") from error
     return kind(first_argument, **settings)
 
@@ -131,10 +155,10 @@ def task_sizes(config: Config, scenario: Scenario) -> list[int]:
     ]
 
 
-def estimate_steps(config: Config, scenario: Scenario) -> int:
+def estimate_steps(config: Config, scenario: Scenario, first_task: int = 0) -> int:
     """The host's own stages only: enough to tell whether compiling will pay."""
     total = 0
-    for index, size in enumerate(task_sizes(config, scenario)):
+    for index, size in enumerate(task_sizes(config, scenario)[first_task:], first_task):
         epochs = scaled_epochs(config, (config.train.later if index else config.train.first).epochs)
         steps = epochs * -(-size // config.train.batch_size)
         total += min(steps, config.train.max_steps or steps)

@@ -27,10 +27,12 @@ class FeatureBank:
         *,
         seed: int,
         task: int,
+        age: int = 0,
     ) -> None:
+        """`age` is the number of epochs that the bank has served already."""
         self._settings, self._read, self._extractors = settings, read, extractors
         self._images, self._ids, self._seed, self._task = images, np.sort(ids), seed, task
-        self._epochs = self._generations = 0
+        self._epochs, self._generations = age, age // settings.renew_every
         shape = (settings.views * len(ids), sum(extractor.width for extractor in extractors))
         # Row (slot * images + i) is a view of image `_ids[i]`.
         self.features = torch.empty(shape, dtype=read.runtime.dtype, device=read.runtime.device)

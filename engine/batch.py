@@ -26,6 +26,7 @@ class Batch:
         image_labels: Tensor,
         *,
         num_old: int,
+        log_prior: Tensor | None,
         ranks: Ranks,
         kernels: str,
         run_trained: Callable[[Sequence[nn.Module], Tensor], list[Tensor]],
@@ -35,7 +36,7 @@ class Batch:
         self._ranks, self._run_trained, self._await_fixed = ranks, run_trained, await_fixed
         self._global_images = len(image_labels)
         self._own = rank_slice(self._global_images, ranks.rank, ranks.count)
-        self._num_old = num_old
+        self._num_old, self._log_prior = num_old, log_prior
         self.images = images
         self.views = len(images) // (self._own.stop - self._own.start)
         self.labels = image_labels[self._own].repeat(self.views)
@@ -78,8 +79,17 @@ class Batch:
 
     def mean_over_new(self, per_row: Tensor) -> Tensor:
         """0 when the global batch has no row of a new class."""
-        denominator = torch.where(self.new_count > 0, self.new_count, 1).to(per_row.dtype)
-        return torch.where(self.is_new, per_row, 0).sum() / denominator
+        return _masked_mean(per_row, self.is_new, self.new_count)
+
+    def mean_over_old(self, per_row: Tensor) -> Tensor:
+        count = (self.all_labels < self._num_old).sum(dtype=torch.float64) / self._ranks.count
+        return _masked_mean(per_row, ~self.is_new, count)
+
+    def classification(self, logits: Tensor) -> Tensor:
+        """The main head's cross-entropy, with the class prior added if `train.rebalance` asks for it."""
+        return self.cross_entropy(
+            logits if self._log_prior is None else logits + self._log_prior, self.labels
+        )
 
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
         return self.mean(F.cross_entropy(logits, labels, reduction="none"))
@@ -102,3 +112,7 @@ class Batch:
         """Where this rank's rows stand in the result of `gather`."""
         everyone = torch.arange(len(self.all_labels), device=self.labels.device)
         return everyone.view(self.views, -1)[:, self._own].flatten()
+
+
+def _masked_mean(per_row: Tensor, mask: Tensor, count: Tensor) -> Tensor:
+    return torch.where(mask, per_row, 0).sum() / torch.where(count > 0, count, 1).to(per_row.dtype)

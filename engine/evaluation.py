@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
-from cpns.engine.memory import unit
+from cpns.engine.herding import unit
 from cpns.pipelines.scenario import Task
 
 
@@ -16,6 +16,7 @@ class Scores(TypedDict):
     top1: float
     top5: float
     by_task: list[float]
+    confusion: list[list[float]]  # [i][j]: task i's images that were given a class of task j
 
 
 def nearest_mean_logits(features: Tensor, prototypes: Tensor) -> Tensor:
@@ -25,10 +26,17 @@ def nearest_mean_logits(features: Tensor, prototypes: Tensor) -> Tensor:
 
 def score(logits: Tensor, labels: Tensor, tasks: Sequence[Task]) -> Scores:
     """With five classes or fewer, top-5 is 100."""
-    hits = logits.argmax(1) == labels
-    among_five = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]).any(1)
-    by_task = [hits[(labels >= task.num_old) & (labels < task.num_seen)] for task in tasks]
-    return Scores(top1=_percent(hits), top5=_percent(among_five), by_task=list(map(_percent, by_task)))
+    among_five = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]).any(1).cpu()
+    predicted, labels = logits.argmax(1).cpu(), labels.cpu()
+    hits, ends = predicted == labels, torch.tensor([task.num_seen for task in tasks])
+    true_task, predicted_task = (torch.bucketize(each, ends, right=True) for each in (labels, predicted))
+    members = [true_task == task.index for task in tasks]
+    return Scores(
+        top1=_percent(hits),
+        top5=_percent(among_five),
+        by_task=[_percent(hits[rows]) for rows in members],
+        confusion=[[_percent(predicted_task[rows] == task.index) for task in tasks] for rows in members],
+    )
 
 
 def summarise(history: Sequence[Scores]) -> dict[str, Any]:
@@ -43,6 +51,8 @@ def summarise(history: Sequence[Scores]) -> dict[str, Any]:
         "top5": [scores["top5"] for scores in history],
         "matrix": matrix,
         "forgetting": sum(drops) / len(drops) if drops else 0.0,
+        "base_forgetting": matrix[0][0] - matrix[-1][0],
+        "confusion": history[-1]["confusion"],
     }
 
 

@@ -1,27 +1,25 @@
 """One task from start to end: grow, train each stage, herd, evaluate."""
 
 import time
+from contextlib import closing
 from dataclasses import replace
-from functools import partial
-from typing import cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from cpns.configs.schema import Config
-from cpns.engine.assembly import scaled_epochs, seed_weights
+from cpns.engine.assembly import grow, regrow, scaled_epochs
 from cpns.engine.bank import FeatureBank
-from cpns.engine.evaluation import Scores, nearest_mean_logits, score
-from cpns.engine.features import FeatureCache, FeatureReader
-from cpns.engine.memory import herd, prototypes, quota
+from cpns.engine.checkpoint import LearntState, Progress, TaskRecord, finished_tasks
+from cpns.engine.examiner import Examiner
+from cpns.engine.exemplars import Memory
+from cpns.engine.features import FeatureReader
 from cpns.engine.meter import DivergedError
-from cpns.engine.methods.base import Method, Stage
-from cpns.engine.models.backbones import Extractor
+from cpns.engine.methods.base import Method, Stage, TaskData
 from cpns.engine.monitor import Monitor
-from cpns.engine.run_folder import Checkpoint, TaskRecord
 from cpns.engine.runtime import Runtime
+from cpns.engine.saver import Saver
 from cpns.engine.stage_loop import run_stage
 from cpns.engine.step import TrainStep
 from cpns.pipelines.loader import Loader
@@ -38,78 +36,92 @@ class Learner:
         runtime: Runtime,
         loader: Loader,
         monitor: Monitor,
+        saver: Saver,
     ) -> None:
         self.config, self.scenario, self.method = config, scenario, method
-        self.runtime, self.loader, self.monitor = runtime, loader, monitor
-        self.exemplars: list[NDArray[np.int64]] = []  # for each class: rows of the training set, best first
+        self.runtime, self.loader, self.monitor, self.saver = runtime, loader, monitor, saver
+        self.memory = Memory(config.memory, method.reserved_share, scenario, config.seed)
+        self.history: list[TaskRecord] = []
+        self.prototypes: Tensor | None = None
         self._read = FeatureReader(loader, runtime, config.eval.batch_size)
-        self._train_features = FeatureCache(self._read, scenario.train)
-        self._test_features = FeatureCache(self._read, scenario.test)
+        self._examiner = Examiner(method, scenario, self._read)
+        self._interrupted: Progress | None = None
 
-    def learn(self, task: Task) -> TaskRecord:
-        started, steps_before = time.perf_counter(), self.monitor.steps_done
-        self._grow(task)
-        self._train(task)
-        self.method.finish(task)
-        self.method.eval()
-        self._require_finite_weights(task)
-        scores = self._evaluate(task, self._update_memory(task))
-        self.monitor.scalars({rule: scores[rule]["top1"] for rule in scores}, "accuracy")
-        seconds, steps = time.perf_counter() - started, self.monitor.steps_done - steps_before
-        return TaskRecord(scores=scores, seconds=seconds, steps=steps)
-
-    def exemplar_positions(self) -> list[Tensor]:
-        """Positions within each class, which do not move when `scenario.max_tasks` brings more classes."""
-        return [
-            torch.from_numpy(np.searchsorted(self._members(label), ids))
-            for label, ids in enumerate(self.exemplars)
-        ]
-
-    def restore(self, checkpoint: Checkpoint) -> None:
-        for task in self.scenario.tasks[: len(checkpoint["history"])]:
-            self._grow(task)
-            self.method.finish(task)
-        self.method.load_state_dict(checkpoint["model"])
-        self.exemplars = [
-            self._members(label)[at.numpy()] for label, at in enumerate(checkpoint["exemplars"])
-        ]
-
-    def _members(self, label: int) -> NDArray[np.int64]:
-        return np.flatnonzero(self.scenario.train.labels == label)
-
-    def _grow(self, task: Task) -> None:
-        seed_weights(self.config.seed, task.index)
-        self.method.grow(task)
+    def restore(self, state: LearntState) -> None:
+        self.history, self.prototypes = state["history"], state["prototypes"]
+        self._interrupted = state["progress"]
+        regrow(self.method, finished_tasks(state), self.config.seed)
+        if self._interrupted:
+            grow(self.method, self.scenario.tasks[len(self.history)], self.config.seed)
         self.runtime.place(self.method)
+        self.method.load_state_dict(state["model"])
+        self.memory.load(state["memory"])
 
-    def _train(self, task: Task) -> None:
-        config, images = self.config, self.scenario.train
-        new_ids = self.scenario.new_ids(task)
-        all_ids = np.concatenate([new_ids, *self.exemplars])
-        stages = self.method.stages(task)
-        bank = None
-        if config.bank.views and stages[0].frozen:
-            bank = FeatureBank(
-                config.bank, self._read, stages[0].frozen, images, all_ids, seed=config.seed, task=task.index
-            )
-        for index, stage in enumerate(stages):
+    def learn(self, task: Task) -> None:
+        start = self._interrupted or Progress(stage=0, step=0, optimizers={}, seconds=0, steps=0)
+        self._started_at = time.perf_counter() - start["seconds"]
+        self._steps_before = self.monitor.steps_done - start["steps"]
+        if not self._interrupted:
+            grow(self.method, task, self.config.seed)
+            self.runtime.place(self.method)
+            self.memory.begin(task)
+        self._interrupted = None
+        self._train(task, start)
+        self.method.finish(task)
+        self.runtime.place(self.method.eval())
+        if self.method.keeps_exemplars:
+            self.prototypes = self.memory.update(task, self._examiner.embedding(), self.runtime.ranks)
+        else:
+            self.memory.forget(task)
+        scores = self._examiner.scores(task, self.prototypes)
+        self.monitor.scalars({rule: scores[rule]["top1"] for rule in scores}, "accuracy")
+        seconds, steps = self._spent()
+        self.history.append(TaskRecord(classes=task.num_new, scores=scores, seconds=seconds, steps=steps))
+        self._save(task, None)
+
+    def _train(self, task: Task, start: Progress) -> None:
+        config, bank, bank_age = self.config, None, 0
+        for index, stage in enumerate(self.method.stages(task)):
             stage = replace(stage, epochs=scaled_epochs(config, stage.epochs))
-            plan = StagePlan(
-                all_ids if stage.replay else new_ids,
-                seed=config.seed,
-                task=task.index,
-                stage=index,
-                epochs=stage.epochs,
-                views=stage.views,
-                batch_size=config.train.batch_size,
-                ranks=self.runtime.ranks.count,
-                max_steps=config.train.max_steps,
-                min_tail=config.train.min_tail,
-            )
-            self._train_stage(task, stage, plan, bank if stage.frozen else None)
+            plan = self._plan(task, index, stage)
+            done = plan.steps if index < start["stage"] else start["step"] if index == start["stage"] else 0
+            banked = bool(config.bank.views and stage.frozen)
+            bank_age += banked * (done // plan.steps_per_epoch)
+            if done == plan.steps:
+                continue
+            if banked and bank is None:
+                images, ids = self.scenario.train, self.memory.stage_ids(task, "all")
+                position = {"seed": config.seed, "task": task.index, "age": bank_age}
+                bank = FeatureBank(config.bank, self._read, stage.frozen, images, ids, **position)
+            if done == 0:
+                with torch.no_grad():
+                    stage.prepare(self._task_data(task))
+            self._train_stage(task, index, stage, plan, start if done else None, bank if banked else None)
 
-    def _train_stage(self, task: Task, stage: Stage, plan: StagePlan, bank: FeatureBank | None) -> None:
-        settings = self.config.train
+    def _plan(self, task: Task, index: int, stage: Stage) -> StagePlan:
+        return StagePlan(
+            self.memory.stage_ids(task, stage.data),
+            seed=self.config.seed,
+            task=task.index,
+            stage=index,
+            epochs=stage.epochs,
+            views=stage.views,
+            batch_size=self.config.train.batch_size,
+            ranks=self.runtime.ranks.count,
+            max_steps=self.config.train.max_steps,
+            min_tail=self.config.train.min_tail,
+        )
+
+    def _train_stage(
+        self,
+        task: Task,
+        index: int,
+        stage: Stage,
+        plan: StagePlan,
+        resumed: Progress | None,
+        bank: FeatureBank | None,
+    ) -> None:
+        settings, first_step = self.config.train, resumed["step"] if resumed else 0
         step = TrainStep(
             self.method,
             stage,
@@ -118,55 +130,71 @@ class Learner:
             batch_size=settings.batch_size,
             clip_norm=settings.clip_norm,
             banked=bank is not None,
+            log_prior=self._log_prior(task, stage) if settings.rebalance == "prior" else None,
         )
-        with self.monitor.stage(task.index, stage.name, plan.steps) as monitor:
-            run_stage(
+        if resumed:
+            step.optimizers.load(resumed["optimizers"])
+        with self.monitor.stage(task.index, stage.name, plan.steps - first_step) as monitor, closing(step):
+            for done in run_stage(
+                stage,
                 step,
                 plan,
+                first_step,
                 loader=self.loader,
                 images=self.scenario.train,
                 ranks=self.runtime.ranks,
                 monitor=monitor,
                 bank=bank,
-                after_epoch=partial(self._watch, task, step),
+            ):
+                if self.saver.is_due() or done == plan.steps:
+                    monitor.read_losses(step)
+                    optimizers = step.optimizers.state() if done < plan.steps else {}
+                    seconds, steps = self._spent()
+                    self._save(
+                        task,
+                        Progress(stage=index, step=done, optimizers=optimizers, seconds=seconds, steps=steps),
+                    )
+                if self.config.eval.every and done % (self.config.eval.every * plan.steps_per_epoch) == 0:
+                    step.share_statistics()
+                    accuracy = self._examiner.scores(task)["head"]["top1"]
+                    self.monitor.scalars({"during_training": accuracy}, "accuracy")
+
+    def _class_counts(self, task: Task, data: str) -> Tensor:
+        labels = self.scenario.train.labels[self.memory.stage_ids(task, data)]
+        return torch.from_numpy(np.bincount(labels, minlength=task.num_seen)).to(self.runtime.device)
+
+    def _log_prior(self, task: Task, stage: Stage) -> Tensor:
+        """A class that the stage never shows is all but left out of the softmax."""
+        counts = self._class_counts(task, stage.data)
+        return self.config.train.prior_weight * (counts / counts.max()).clamp(min=1e-12).log()
+
+    def _task_data(self, task: Task) -> TaskData:
+        images, ids = self.scenario.train, self.memory.new_ids(task)
+        return TaskData(
+            counts=self._class_counts(task, "all"),
+            new_labels=torch.from_numpy(images.labels[ids]).to(self.runtime.device),
+            new_features=lambda extractor: self._read([extractor], images, ids).float(),
+        )
+
+    def _spent(self) -> tuple[float, int]:
+        """The seconds and steps of the task so far."""
+        return time.perf_counter() - self._started_at, self.monitor.steps_done - self._steps_before
+
+    def _save(self, task: Task, progress: Progress | None) -> None:
+        weights = self.method.state_dict()
+        # A step's gradient can spoil the weights with no later loss to show it.
+        finite = torch.stack([tensor.isfinite().all() for tensor in weights.values()]).tolist()
+        if not all(finite):
+            raise DivergedError(
+                f"{list(weights)[finite.index(False)]} is not finite in task {task.index + 1}"
             )
-
-    def _watch(self, task: Task, step: TrainStep, epochs_done: int) -> None:
-        if self.config.eval.every and epochs_done % self.config.eval.every == 0:
-            step.share_statistics()
-            self.monitor.scalars({"during_training": self._evaluate(task)["head"]["top1"]}, "accuracy")
-
-    def _require_finite_weights(self, task: Task) -> None:
-        """The last step's gradient can spoil the weights with no later loss to show it."""
-        for name, tensor in self.method.state_dict().items():
-            if not tensor.isfinite().all():
-                raise DivergedError(f"{name} is not finite at the end of task {task.index + 1}")
-
-    def _extractors(self) -> list[Extractor]:
-        return cast(list[Extractor], list(self.method.classifier().extractors))
-
-    def _update_memory(self, task: Task) -> Tensor:
-        """Cut the old classes' lists, herd the new classes, and return the prototypes of all."""
-        count = quota(self.config.memory, task.num_seen)
-        kept = [ids[:count] for ids in self.exemplars]
-        ids = np.sort(np.concatenate([*kept, self.scenario.new_ids(task)]))
-        features = self._train_features(self._extractors(), ids)
-        labels = self.scenario.train.labels[ids]
-        chosen = []
-        if self.runtime.ranks.is_main:
-            members = [np.flatnonzero(labels == label) for label in range(task.num_old, task.num_seen)]
-            chosen = [ids[rows] for rows in herd(features, members, count)]
-        self.exemplars = kept + self.runtime.ranks.from_main(chosen)
-        features = self._train_features(self._extractors(), np.concatenate(self.exemplars))
-        return prototypes(features, list(map(len, self.exemplars)))
-
-    @torch.no_grad()
-    def _evaluate(self, task: Task, class_means: Tensor | None = None) -> dict[str, Scores]:
-        ids = self.scenario.test_ids(task)
-        features = self._test_features(self._extractors(), ids).float()
-        labels = torch.from_numpy(self.scenario.test.labels[ids]).to(features.device)
-        logits = {"head": self.method.classifier().head(features)}
-        if class_means is not None:
-            logits["nme"] = nearest_mean_logits(features, class_means)
-        seen = self.scenario.tasks[: task.index + 1]
-        return {rule: score(values, labels, seen) for rule, values in logits.items()}
+        self.monitor.flush()
+        self.saver.save(
+            LearntState(
+                model=dict(weights),
+                memory=self.memory.state(),
+                prototypes=self.prototypes,
+                history=self.history,
+                progress=progress,
+            )
+        )

@@ -12,7 +12,7 @@ class DivergedError(UserError):
 
     def __init__(self, what: str) -> None:
         super().__init__(
-            f"{what}. The checkpoints of the tasks before are intact. Start again with train.clip_norm=5 or "
+            f"{what}. The last checkpoint is intact. Start again with train.clip_norm=5 or "
             "a lower learning rate (train.first.lr, train.later.lr)."
         )
 

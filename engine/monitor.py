@@ -47,6 +47,10 @@ class Monitor:
             yield monitor
         log.info("%s: %d steps; %s", title, steps, monitor.latest)
 
+    def flush(self) -> None:
+        if self._writer:
+            self._writer.flush()
+
     def close(self) -> None:
         if self._writer:
             self._writer.close()
@@ -74,7 +78,7 @@ class StageMonitor:
     ) -> None:
         self._run, self._name, self._title, self._steps_left = run, name, title, steps
         self._bar, self._profiler = bar, profiler
-        self._unread_steps = 0
+        self._unread_steps = self._epoch = 0
         self.latest = ""
 
     def after_step(self, step: TrainStep, epoch: int) -> None:
@@ -84,9 +88,15 @@ class StageMonitor:
         self._bar.update()
         if self._profiler:
             self._profiler.step()
-        if self._unread_steps < self._run.settings.log_every and self._steps_left:
+        self._epoch = epoch
+        if self._unread_steps >= self._run.settings.log_every or not self._steps_left:
+            self.read_losses(step)
+
+    def read_losses(self, step: TrainStep) -> None:
+        """Log the means since the last reading. Raises if one is not finite."""
+        if not self._unread_steps:
             return
-        means = step.meter.read(self._unread_steps, f"{self._title}, epoch {epoch + 1}")
+        means = step.meter.read(self._unread_steps, f"{self._title}, epoch {self._epoch + 1}")
         self._unread_steps = 0
         self._run.scalars({**means, "learning_rate": step.optimizers.rates[0]}, self._name)
         self.latest = ", ".join(f"{name} {means[name]:.3g}" for name in step.meter.terms)

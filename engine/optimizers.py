@@ -65,6 +65,27 @@ class Optimizers:
             else:
                 group["lr"] = rate
 
+    def state(self) -> dict[str, Any]:
+        """Momenta and the loss scale, by parameter. Nothing in it depends on the device or the kernels."""
+        momenta = [
+            [dict(optimizer.state[parameter]) for parameter in parameters]
+            for optimizer, (parameters, _) in zip(self._optimizers, self._groups, strict=True)
+        ]
+        return {"momenta": momenta, "scaler": self._scaler.state_dict()}
+
+    def load(self, state: dict[str, Any]) -> None:
+        for optimizer, momenta in zip(self._optimizers, state["momenta"], strict=True):
+            (group,) = optimizer.param_groups
+            for parameter, stored in zip(group["params"], momenta, strict=True):
+                for name, tensor in stored.items():
+                    if name == "step":
+                        restored = tensor.to(parameter.device if group["fused"] else "cpu", copy=True)
+                    else:
+                        restored = torch.empty_like(parameter).copy_(tensor)  # fused kernels need its layout
+                    optimizer.state[parameter][name] = restored
+        if state["scaler"]:
+            self._scaler.load_state_dict(state["scaler"])
+
     def clear_gradients(self) -> None:
         for parameters, _ in self._groups:
             for parameter in parameters:

@@ -35,6 +35,14 @@ class Ranks:
             dist.all_reduce(tensor, dist.ReduceOp.MIN)
         return tensor
 
+    def largest(self, number: int) -> int:
+        """Passed between the hosts, so no GPU has to catch up for it."""
+        if self.count == 1:
+            return number
+        tensor = torch.tensor(number)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return int(tensor)
+
     def differentiable_sum(self, tensor: Tensor) -> Tensor:
         return _Sum.apply(tensor) if self.count > 1 else tensor
 
@@ -67,12 +75,12 @@ class _Sum(torch.autograd.Function):
 @contextmanager
 def join_ranks(device_type: str) -> Iterator[Ranks]:
     """Join the job that torchrun describes in the environment. Without one, this process is alone."""
-    device = _device(device_type, int(os.environ.get("LOCAL_RANK", 0)))
+    device = choose_device(device_type, int(os.environ.get("LOCAL_RANK", 0)))
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Ranks(device)
         return
     if device.type == "cuda":
-        dist.init_process_group("nccl", device_id=device)
+        dist.init_process_group("cpu:gloo,cuda:nccl", device_id=device)
     else:
         dist.init_process_group("gloo")
     yield Ranks(device, dist.get_rank(), dist.get_world_size())
@@ -80,13 +88,13 @@ def join_ranks(device_type: str) -> Iterator[Ranks]:
     dist.destroy_process_group()
 
 
-def _device(device_type: str, local_rank: int) -> torch.device:
+def choose_device(device_type: str, local_rank: int = 0) -> torch.device:
     if device_type == "cpu" or (device_type == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if local_rank >= torch.cuda.device_count():
         raise UserError(
             f"Process {local_rank + 1} of this node needs a GPU, and PyTorch sees "
-            f"{torch.cuda.device_count()}. Lower --nproc-per-node, or set runtime.device=cpu."
+            f"{torch.cuda.device_count()}. Lower --nproc-per-node, or use the device cpu."
         )
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)

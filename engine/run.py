@@ -1,25 +1,31 @@
 """A whole run: set up, restore, and the one loop over tasks."""
 
+import errno
 import logging
 import platform
 from contextlib import ExitStack, closing
+from dataclasses import asdict
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from cpns.configs.schema import Config
+from cpns.configs.schema import TIMM_PREFIX, Config
 from cpns.engine import __version__, assembly
-from cpns.engine.evaluation import summarise
+from cpns.engine.checkpoint import CHECKPOINT_VERSION, Checkpoint, LearntState
+from cpns.engine.exemplars import Memory
+from cpns.engine.kept_images import keep_images
 from cpns.engine.learner import Learner
 from cpns.engine.monitor import Monitor
 from cpns.engine.ranks import Ranks
-from cpns.engine.run_folder import CHECKPOINT_VERSION, RESULTS_VERSION, Checkpoint, RunFolder, TaskRecord
-from cpns.engine.runtime import resolve_runtime
+from cpns.engine.results import results_from
+from cpns.engine.run_folder import RunFolder
+from cpns.engine.runtime import Runtime, resolve_runtime
+from cpns.engine.saver import Saver
 from cpns.engine.self_check import check_fast_paths
 from cpns.engine.settings import recipe
+from cpns.engine.stopping import StopSignals
 from cpns.kernels.backend import HAS_TRITON
 from cpns.pipelines.errors import UserError
 from cpns.pipelines.loader import choose_loader
@@ -28,121 +34,164 @@ from cpns.pipelines.scenario import Scenario
 log = logging.getLogger("cpns")
 
 
-def run(config: Config, ranks: Ranks) -> dict[str, Any]:
-    """Train the tasks that the run's folder still lacks, and return what `results.json` then holds."""
-    method = assembly.make_method(config)
-    scenario = assembly.make_scenario(config)
-    runtime = resolve_runtime(config, ranks, assembly.estimate_steps(config, scenario))
-    assembly.check_bank_size(config, scenario, runtime)
-    policy = assembly.make_policy(config)
-    loader_name, loader_reason = choose_loader(config.data.loader, policy, scenario.train, ranks.device)
-    folder = RunFolder(Path(str(config.run.dir)).expanduser())
+def run(
+    config: Config, ranks: Ranks, scenario: Scenario | None = None, inherited: LearntState | None = None
+) -> dict[str, Any]:
+    """Train what the run's folder still lacks, and return what `results.json` then holds.
 
-    with ExitStack() as stack:
-        loader = stack.enter_context(closing(assembly.make_loader(loader_name, config, ranks)))
-        if ranks.is_main:
-            stack.enter_context(folder.claim())
-        checkpoint = ranks.from_main(folder.read_checkpoint() if ranks.is_main else None)
-        history: list[TaskRecord] = []
-        if checkpoint:
-            _require_same_run(checkpoint, config, scenario)
-            history = checkpoint["history"]
-            log.info("%s holds %d of %d tasks already", folder.path, len(history), len(scenario.tasks))
-        if checkpoint and len(history) == len(scenario.tasks):
-            return _publish(checkpoint, folder, ranks, method.rule, len(scenario.tasks))
+    `cpns add` brings its own `scenario`, whose first tasks are those that `inherited` has learnt.
+    """
+    try:
+        return _Run(config, ranks, scenario, inherited).complete()
+    except torch.OutOfMemoryError as error:
+        raise UserError(f"Use more GPUs, or lower train.batch_size.\n{error}") from error
+    except (OSError, UserError) as error:
+        if getattr(error.__cause__ or error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise UserError(
+            f"No space is left for {config.run.dir}, so the work since its last checkpoint is lost. "
+            "Free some, and the same command goes on from there."
+        ) from error
 
-        used = {**runtime.summary(), "loader": loader_name}
-        reasons = {**runtime.reasons, "loader": loader_reason}
-        for name, choice in used.items():
-            log.info("%s: %s%s", name, choice, f" ({reasons[name]})" if name in reasons else "")
-        used |= {
-            "augment_kernel": assembly.augment_backend(config, ranks.device),
-            "versions": _versions(loader_name),
-        }
-        check_fast_paths(config, runtime, loader_name, loader, scenario.train)
-        if ranks.is_main:
-            folder.write_config(config)
-        steps_done = sum(record["steps"] for record in history)
-        monitor = stack.enter_context(closing(Monitor(config.run, folder.path, ranks, steps_done)))
-        learner = Learner(config, scenario, method, runtime, loader, monitor)
-        if checkpoint:
-            learner.restore(checkpoint)
 
-        for task in scenario.tasks[len(history) :]:
-            try:
-                history.append(learner.learn(task))
-            except UserError as error:
-                if history:  # a changed setting changes the default folder
-                    error.add_note(f"To go on with another runtime or loader, add run.dir={folder.path}.")
-                raise
-            checkpoint = Checkpoint(
-                version=CHECKPOINT_VERSION,
-                recipe=recipe(config),
-                runtime=used,
-                classes=scenario.class_names[: task.num_seen],
-                image_counts=np.bincount(scenario.train.labels)[: task.num_seen].tolist(),
-                model=method.state_dict(),
-                exemplars=learner.exemplar_positions(),
-                history=history,
-            )
+class _Run:
+    def __init__(
+        self, config: Config, ranks: Ranks, scenario: Scenario | None, inherited: LearntState | None
+    ) -> None:
+        """Refuses what cannot work, before anything is written."""
+        self.config, self.ranks, self.inherited = config, ranks, inherited
+        self.inherited_tasks = len(inherited["history"]) if inherited else 0
+        self.method = assembly.make_method(config)
+        self.scenario = scenario or assembly.make_scenario(config)
+        assembly.check_memory(config, self.method, self.scenario)
+        steps = assembly.estimate_steps(config, self.scenario, self.inherited_tasks)
+        self.runtime = resolve_runtime(config, ranks, steps, self.method.capturable)
+        assembly.check_bank_size(config, self.scenario, self.runtime)
+        policy = assembly.make_policy(config)
+        self.loader_choice = choose_loader(config.data.loader, policy, self.scenario.train, ranks.device)
+        self.folder, self.signals = RunFolder(str(config.run.dir)), StopSignals()
+        self.image_counts: list[int] = np.bincount(self.scenario.train.labels).tolist()
+
+    def complete(self) -> dict[str, Any]:
+        config, ranks, tasks = self.config, self.ranks, self.scenario.tasks
+        with ExitStack() as stack:
+            stack.enter_context(self.signals.listening())
+            loader = stack.enter_context(closing(assembly.make_loader(self.loader_choice[0], config, ranks)))
             if ranks.is_main:
-                folder.write_checkpoint(checkpoint)
-            results = _publish(checkpoint, folder, ranks, method.rule, len(scenario.tasks))
+                stack.enter_context(self.folder.claim())
+            checkpoint = ranks.from_main(self.folder.read_checkpoint() if ranks.is_main else None)
+            if checkpoint:
+                self._require_same_run(checkpoint)
+                log.info("%s holds %d of %d tasks", self.folder.path, len(checkpoint["history"]), len(tasks))
+            if checkpoint and len(checkpoint["history"]) == len(tasks):
+                return self._conclude(checkpoint)
+
+            self.used = _describe(config, self.runtime, *self.loader_choice)
+            check_fast_paths(config, self.runtime, self.loader_choice[0], loader, self.scenario.train)
+            state = checkpoint or self.inherited
+            if state is None and config.model.backbone.startswith(TIMM_PREFIX):
+                self.method = assembly.make_method(config, fetch_weights=True)
+            if ranks.is_main:
+                self.folder.write_config(config)
+            monitor = stack.enter_context(
+                closing(Monitor(config.run, self.folder.path, ranks, _steps(state)))
+            )
+            saver = stack.enter_context(
+                closing(Saver(self._write, config.run.save_every, ranks, self.signals))
+            )
+            learner = Learner(config, self.scenario, self.method, self.runtime, loader, monitor, saver)
+            if state:
+                learner.restore(state)
+            del state, checkpoint  # as large as the model
+            for task in tasks[len(learner.history) :]:
+                try:
+                    learner.learn(task)
+                except UserError as error:
+                    if learner.history and not self.inherited:  # a changed setting changes the default folder
+                        error.add_note(
+                            f"To go on with another runtime or loader, add run.dir={self.folder.path}."
+                        )
+                    raise
+                scores = learner.history[-1]["scores"]
+                by_rule = ", ".join(f"{scores[rule]['top1']:.2f} % by {rule}" for rule in scores)
+                log.info(
+                    "after task %d of %d, %d classes: %s", task.index + 1, len(tasks), task.num_seen, by_rule
+                )
+            saver.wait()
+            memory = learner.memory.state()
+            final = LearntState(
+                model={}, memory=memory, prototypes=None, history=learner.history, progress=None
+            )
+            return self._conclude(self._checkpoint(final))
+
+    def _checkpoint(self, state: LearntState) -> Checkpoint:
+        seen = self.scenario.tasks[len(state["history"]) - (0 if state["progress"] else 1)].num_seen
+        return Checkpoint(
+            **state,
+            version=CHECKPOINT_VERSION,
+            config=asdict(self.config),
+            runtime=self.used,
+            classes=self.scenario.class_names[:seen],
+            image_counts=self.image_counts[:seen],
+            inherited_tasks=self.inherited_tasks,
+        )
+
+    def _write(self, state: LearntState) -> None:
+        checkpoint = self._checkpoint(state)
+        self.folder.write_checkpoint(checkpoint)
+        if not state["progress"]:
+            self.folder.write_results(results_from(checkpoint, self.method.rule, finished=False))
+
+    def _conclude(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        results = results_from(checkpoint, self.method.rule, finished=True)
+        if self.ranks.is_main:
+            if self.config.run.keep_images:
+                memory = Memory(self.config.memory, 0, self.scenario, self.config.seed)
+                memory.load(checkpoint["memory"])
+                keep_images(self.folder.kept_images, self.scenario, memory, self.config)
+            self.folder.write_results(results)
         return results
 
-
-def _require_same_run(checkpoint: Checkpoint, config: Config, scenario: Scenario) -> None:
-    then, now, seen = checkpoint["recipe"], recipe(config), len(checkpoint["classes"])
-    changes = [
-        f"{key} was {then.get(key)!r} and is {now.get(key)!r}"
-        for key in sorted(then.keys() | now.keys())
-        if then.get(key) != now.get(key)
-    ]
-    if changes:
-        problem = "has another recipe: " + "; ".join(changes)
-    elif len(checkpoint["history"]) > len(scenario.tasks):
-        problem = f"has learnt {len(checkpoint['history'])} tasks, more than are now asked for"
-    elif (
-        checkpoint["classes"] != scenario.class_names[:seen]
-        or checkpoint["image_counts"] != np.bincount(scenario.train.labels)[:seen].tolist()
-        or scenario.tasks[len(checkpoint["history"]) - 1].num_seen != seen
-    ):
-        problem = "was trained on other classes or other numbers of images"
-    else:
-        return
-    raise UserError(f"The run in {config.run.dir} {problem}. Set another run.dir, or undo the change.")
-
-
-def _publish(
-    checkpoint: Checkpoint, folder: RunFolder, ranks: Ranks, rule: str, tasks: int
-) -> dict[str, Any]:
-    """The results follow from the checkpoint alone, so dying between the two files loses nothing."""
-    history, settings = checkpoint["history"], checkpoint["recipe"]
-    rules = {name: summarise([record["scores"][name] for record in history]) for name in history[0]["scores"]}
-    results = {
-        "version": RESULTS_VERSION,
-        "finished": len(history) == tasks,
-        "method": settings["method.name"],
-        "plugin": settings["plugin.name"],
-        "objective": settings.get("plugin.objective"),
-        "evaluated_on": "validation" if settings["data.validation"] else "test",
-        "classes": checkpoint["classes"],
-        "rule": rule,
-        **rules[rule],
-        **rules,
-        "seconds": sum(record["seconds"] for record in history),
-        "task_seconds": [record["seconds"] for record in history],
-        "runtime": checkpoint["runtime"],
-        "recipe": settings,
-    }
-    if ranks.is_main:
-        folder.write_results(results)
-    by_rule = ", ".join(f"{summary['last']:.2f} % by {name}" for name, summary in rules.items())
-    log.info("after task %d of %d, %d classes: %s", len(history), tasks, len(results["classes"]), by_rule)
-    return results
+    def _require_same_run(self, checkpoint: Checkpoint) -> None:
+        then, now, seen = (
+            recipe(checkpoint["config"]),
+            recipe(asdict(self.config)),
+            len(checkpoint["classes"]),
+        )
+        begun = len(checkpoint["history"]) + bool(checkpoint["progress"])
+        changes = [
+            f"{key} was {then.get(key)!r} and is {now.get(key)!r}"
+            for key in sorted(then.keys() | now.keys())
+            if then.get(key) != now.get(key)
+        ]
+        inherited = self.inherited["history"] if self.inherited else []
+        if checkpoint["history"][: checkpoint["inherited_tasks"]] != inherited:
+            problem = "did not start from the same model"
+        elif changes:
+            problem = "has another recipe: " + "; ".join(changes)
+        elif begun > len(self.scenario.tasks):
+            problem = f"has begun {begun} tasks, more than are now asked for"
+        elif (
+            checkpoint["classes"] != self.scenario.class_names[:seen]
+            or checkpoint["image_counts"] != self.image_counts[:seen]
+            or self.scenario.tasks[begun - 1].num_seen != seen
+        ):
+            problem = "was trained on other classes or other numbers of images"
+        else:
+            return
+        raise UserError(f"The run in {self.folder.path} {problem}. Use another folder, or undo the change.")
 
 
-def _versions(loader: str) -> dict[str, str]:
+def _steps(state: LearntState | None) -> int:
+    parts = [*state["history"], state["progress"]] if state else []
+    return sum(part["steps"] for part in parts if part)
+
+
+def _describe(config: Config, runtime: Runtime, loader: str, why_that_loader: str) -> dict[str, Any]:
+    """Log what `auto` has picked and why, and return it for the results."""
+    used, reasons = {**runtime.summary(), "loader": loader}, {**runtime.reasons, "loader": why_that_loader}
+    for name, choice in used.items():
+        log.info("%s: %s%s", name, choice, f" ({reasons[name]})" if name in reasons else "")
     packages = ["torch", "torchvision", "numpy", "pillow", *(["triton"] if HAS_TRITON else [])]
     versions = {"cpns": __version__, "python": platform.python_version(), "cuda": str(torch.version.cuda)}
     versions |= {package: version(package) for package in packages}
@@ -150,4 +199,4 @@ def _versions(loader: str) -> dict[str, str]:
         from nvidia import dali
 
         versions["dali"] = dali.__version__
-    return versions
+    return used | {"augment_kernel": assembly.augment_backend(config, runtime.device), "versions": versions}

@@ -83,7 +83,7 @@ class Runtime:
         }
 
 
-def resolve_runtime(config: Config, ranks: Ranks, planned_steps: int) -> Runtime:
+def resolve_runtime(config: Config, ranks: Ranks, planned_steps: int, capturable: bool = True) -> Runtime:
     settings = config.runtime
     if settings.optimizer == "apex":
         apex_fused_sgd(ranks.device)
@@ -92,7 +92,7 @@ def resolve_runtime(config: Config, ranks: Ranks, planned_steps: int) -> Runtime
     precision, why_precision = _precision(settings.precision, ranks.device)
     kernel, why_kernel = _loss_kernel(config, ranks.device)
     compiled, why_compiled = _compile(config, ranks.device, precision, planned_steps)
-    cuda_graph, why_graph = _cuda_graph(settings, ranks)
+    cuda_graph, why_graph = _cuda_graph(settings, ranks, capturable)
     reasons = {
         "precision": why_precision,
         "kernel": why_kernel,
@@ -172,12 +172,14 @@ def _compile(config: Config, device: torch.device, precision: str, steps: int) -
     return worth_it, f"about {steps:,} steps {'repay it' if worth_it else 'are too few to repay it'}"
 
 
-def _cuda_graph(settings: RuntimeConfig, ranks: Ranks) -> tuple[bool, str]:
+def _cuda_graph(settings: RuntimeConfig, ranks: Ranks, capturable: bool) -> tuple[bool, str]:
     if settings.cuda_graph is False:
         return False, "as set"
     obstacle = None
     if ranks.device.type != "cuda":
         obstacle = "no GPU"
+    elif not capturable:
+        obstacle = "this method's loss makes the host wait for the GPU"
     elif settings.optimizer != "fused":
         obstacle = "only runtime.optimizer=fused reads its learning rate from the device"
     if settings.cuda_graph is True:

@@ -8,12 +8,14 @@ from dataclasses import asdict
 from difflib import get_close_matches
 from typing import Any, cast
 
+import yaml
 from hydra import compose, initialize_config_module
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from cpns.configs import presets
+from cpns.configs.components import SCHEMAS
 from cpns.configs.schema import Config
 from cpns.engine.validation import check_config
 from cpns.pipelines.errors import UserError
@@ -29,37 +31,51 @@ def load_config(overrides: Sequence[str]) -> Config:
     given = dict(_key_and_value(override) for override in overrides)
     if "exp" not in given:
         raise UserError(f"Name a preset, as in `cpns train +exp=demo`. {_list_presets()}")
+    if given["exp"] not in (known := [*presets.options("exp"), *presets.PUBLISHED]):
+        raise UserError(f"Unknown preset {given['exp']!r}.{_suggest(given['exp'], known)} {_list_presets()}")
+    presets.register(given)
     # `exp` has a place in the defaults list, so later entries can depend on it. Hydra wants no + there.
     composed = _compose([item[1:] if item.startswith("+exp=") else item for item in overrides])
-    try:
-        # Hydra lets `+key=value` add any key, so the schema has the last word.
-        schema = Config(
-            method=OmegaConf.get_type(composed.method), plugin=OmegaConf.get_type(composed.plugin)
-        )
-        checked = OmegaConf.merge(schema, cast(dict, OmegaConf.to_container(composed, resolve=True)))
-        config = cast(Config, OmegaConf.to_object(checked))
-    except OmegaConfBaseException as error:
-        raise UserError(f"Bad setting {error.full_key}: {str(error).splitlines()[0]}.") from error
-
-    # A budget on the command line replaces the preset's, whichever kind that is.
-    for named, other in (("total", "per_class"), ("per_class", "total")):
-        if given.get(f"memory.{named}", "null") != "null" and f"memory.{other}" not in given:
-            setattr(config.memory, other, None)
+    config = _typed(composed, given)
+    if config.data.dataset == "folder" and config.data.root is None:
+        raise UserError("Name the folder of your images with data.root=DIR.")
     published = presets.PUBLISHED_SPLITS.get(config.data.dataset, [])
     if "split" in given and given["split"] not in published:
         raise UserError(
             f"split={given['split']} is not a published split of {config.data.dataset} "
             f"({', '.join(published) or 'it has none'}). Set scenario.base and scenario.increment instead."
         )
-    check_config(config, flatten(asdict(config)))
     if config.run.dir is None:
         config.run.dir = f"runs/{_run_name(config, given['exp'])}"
     return config
 
 
-def recipe(config: Config) -> dict[str, Any]:
-    """The settings that decide what is learnt, by dotted name."""
-    return _without(config, _WATCHING + _COMPUTING)
+def restore_config(stored: dict[str, Any], overrides: Sequence[str] = ()) -> Config:
+    """The settings that a checkpoint holds, changed by `overrides` of single keys, with the default runtime.
+
+    Where the run was computed, and from which files, is left behind. Such text is the user's own, and
+    OmegaConf would read a `${` in it.
+    """
+    given = dict(map(_key_and_value, overrides))
+    defaults = asdict(
+        load_config(["+exp=demo", *(f"runtime={given[key]}" for key in given if key == "runtime")])
+    )
+    tree = stored | {"runtime": defaults["runtime"], "run": stored["run"] | {"dir": None}}
+    tree["data"] = stored["data"] | {"root": None, "loader": "auto", "workers": None}
+    tree["scenario"] = stored["scenario"] | {"classes": None, "order": "native"}
+    keys = flatten(tree)
+    for key in given.keys() - keys.keys() - {"runtime"}:
+        raise UserError(f"Unknown setting {key!r}.{_suggest(key, list(keys))}")
+    try:
+        changes = OmegaConf.from_dotlist([f"{key}={given[key]}" for key in given if key != "runtime"])
+    except (yaml.YAMLError, OmegaConfBaseException) as error:
+        raise UserError(f"Cannot read the settings: {str(error).splitlines()[0]}") from error
+    return _typed(cast(DictConfig, OmegaConf.merge(tree, changes)), given)
+
+
+def recipe(settings: dict[str, Any]) -> dict[str, Any]:
+    """Of a `Config` as a dict: the settings that decide what is learnt, by dotted name."""
+    return _without(settings, _WATCHING + _COMPUTING)
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -73,12 +89,32 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return dict(leaves())
 
 
-def _without(config: Config, prefixes: tuple[str, ...]) -> dict[str, Any]:
-    return {key: value for key, value in flatten(asdict(config)).items() if not key.startswith(prefixes)}
+def _typed(tree: DictConfig, given: dict[str, str]) -> Config:
+    for key in given.keys() & {"method.name", "plugin.name"}:
+        raise UserError(f"{key} cannot be set. Write {key.removesuffix('.name')}={given[key]}.")
+    try:
+        # Hydra lets `+key=value` add any key, so the schema has the last word.
+        schema = Config(method=SCHEMAS[tree.method.name], plugin=SCHEMAS[tree.plugin.name])
+        checked = OmegaConf.merge(schema, cast(dict, OmegaConf.to_container(tree, resolve=True)))
+        config = cast(Config, OmegaConf.to_object(checked))
+    except OmegaConfBaseException as error:
+        raise UserError(f"Bad setting {error.full_key}: {str(error).splitlines()[0]}.") from error
+    # A budget on the command line replaces the preset's, whichever kind that is.
+    for named, other in (("total", "per_class"), ("per_class", "total")):
+        if given.get(f"memory.{named}", "null") != "null" and f"memory.{other}" not in given:
+            setattr(config.memory, other, None)
+    check_config(config, flatten(asdict(config)))
+    return config
+
+
+def _without(settings: dict[str, Any], prefixes: tuple[str, ...]) -> dict[str, Any]:
+    return {key: value for key, value in flatten(settings).items() if not key.startswith(prefixes)}
 
 
 def _run_name(config: Config, preset: str) -> str:
-    digest = hashlib.sha256(json.dumps(_without(config, _WATCHING), sort_keys=True).encode()).hexdigest()
+    digest = hashlib.sha256(
+        json.dumps(_without(asdict(config), _WATCHING), sort_keys=True).encode()
+    ).hexdigest()
     parts = [preset, config.method.name, config.plugin.name]
     if preset not in presets.options("exp"):
         parts[0] = config.data.dataset
@@ -93,13 +129,12 @@ def _key_and_value(override: str) -> tuple[str, str]:
 
 
 def _compose(overrides: list[str]) -> DictConfig:
-    presets.register()
     with initialize_config_module("cpns.configs", version_base="1.3"):
         try:
             return compose("config", [_quote_path(override) for override in overrides])
         except MissingConfigException as error:
             group, _, option = str(error.missing_cfg_file).rpartition("/")
-            known = _list_presets() if group == "exp" else f"Choose from {', '.join(error.options or [])}."
+            known = f"Choose from {', '.join(error.options or [])}."
             raise UserError(
                 f"Unknown {group} {option!r}.{_suggest(option, error.options or [])} {known}"
             ) from error

@@ -50,8 +50,10 @@ class TrainStep:
         batch_size: int,
         clip_norm: float | None = None,
         banked: bool = False,
+        log_prior: Tensor | None = None,
     ) -> None:
         self._runtime, self._task, self._batch_size = runtime, task, batch_size
+        self._log_prior = log_prior
         self.meter = Meter(runtime.ranks)
         self._objective: nn.Module = _Objective(stage, self.meter)
         method.eval().requires_grad_(False)
@@ -90,7 +92,7 @@ class TrainStep:
     def __call__(self, *inputs: Tensor) -> None:
         (self._run or self._step)(*inputs)
 
-    def settle_statistics(self, batches: Sequence[Tensor]) -> None:
+    def settle_statistics(self, batches: list[Tensor]) -> None:
         """Measure the trained extractors' BatchNorm statistics anew, at the weights that they have now."""
         for module in self._objective.modules():
             if isinstance(module, Extractor):
@@ -125,6 +127,7 @@ class TrainStep:
             images,
             labels,
             num_old=self._task.num_old,
+            log_prior=self._log_prior,
             ranks=runtime.ranks,
             kernels=runtime.loss_kernel,
             run_trained=partial(self._run_trained, forward),

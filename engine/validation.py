@@ -4,12 +4,13 @@ import math
 from fnmatch import fnmatchcase
 from typing import Any
 
-from cpns.configs.schema import Config
+from cpns.configs.components import HOSTS
+from cpns.configs.schema import TIMM_PREFIX, Config
 from cpns.pipelines.errors import UserError
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "data.loader": ("auto", "resident", "dali", "torchvision"),
-    "model.backbone": ("resnet18", "resnet32", "convnet"),
+    "train.rebalance": ("published", "prior", "none"),
     "model.init": ("published", "pytorch"),
     "model.stem": ("small", "standard", "fine"),
     "*.*.decay": ("step", "cosine", "cosine_by_step", "constant"),
@@ -22,35 +23,68 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "runtime.optimizer": ("fused", "apex", "plain"),
     "plugin.surrogate": ("probability", "log"),
     "plugin.distance": ("kl", "mse", "cross_entropy", "wasserstein"),
+    "plugin.form": ("cosine", "quadratic"),
     "plugin.objective": ("default", "literal"),
 }
 _POSITIVE = (
-    *("*epochs", "*lr", "*temperature", "*.batch_size", "*every", "data.image_size", "bank.max_gb"),
+    *(
+        "*epochs",
+        "*lr",
+        "*temperature",
+        "*.batch_size",
+        "eval.every",
+        "run.log_every",
+        "bank.renew_every",
+        "data.image_size",
+        "bank.max_gb",
+    ),
     *("scenario.base", "scenario.increment", "scenario.max_tasks", "model.widths", "model.strides"),
     *("train.epoch_scale", "train.max_steps", "train.clip_norm"),
-    *("method.attention_heads", "method.projector_ratios"),
+    *("method.attention_heads", "method.projector_ratios", "method.hard_negatives"),
+    *("method.reserved_share", "plugin.backbone_lr_ratio", "run.held_out_per_class"),
 )
 _NOT_NEGATIVE = (
     *("*seed", "*.weight_decay", "*.milestones", "*_weight", "memory.*", "data.workers", "bank.views"),
     *("train.min_tail", "run.profile_steps", "plugin.lam", "plugin.gamma", "plugin.beta"),
+    *("plugin.weight", "method.margin", "run.save_every"),
 )
-_BELOW_ONE = ("data.validation", "*.momentum")
+_BELOW_ONE = (
+    *("data.validation", "*.momentum", "method.prune_rate", "method.reserved_share"),
+    *("method.alignment_betas", "method.compression_beta"),
+)
+_BACKBONES = ("resnet18", "resnet32", "convnet")
 
 
 def check_config(config: Config, settings: dict[str, Any]) -> None:
     """`settings` is `config` by dotted name."""
+    _check_pair(config.method.name, config.plugin.name)
+    if config.model.backbone not in _BACKBONES and not config.model.backbone.startswith(TIMM_PREFIX):
+        raise UserError(
+            f"model.backbone is {config.model.backbone!r}, and must be {', '.join(_BACKBONES)} or timm/NAME."
+        )
+    if settings.get("method.alignment_betas") == []:
+        raise UserError("method.alignment_betas needs at least one entry.")
     increment = config.scenario.increment
     sizes = increment if isinstance(increment, list) else [increment]
     if not sizes or any(type(size) is not int for size in sizes):
         raise UserError(f"scenario.increment is {increment!r}. Give a whole number, or a list like [5,1,3].")
     for key, value in settings.items():
         for item in value if isinstance(value, list) else [value]:
-            if item is not None and (wanted := _unmet_rule(key, item)):
+            if item is not None and ".options." not in key and (wanted := _unmet_rule(key, item)):
                 raise UserError(f"{key} is {value!r}, and must be {wanted}.")
     if (config.memory.total is None) == (config.memory.per_class is None):
         raise UserError("Set exactly one of memory.total and memory.per_class.")
     if not config.model.widths or len(config.model.widths) != len(config.model.strides):
         raise UserError("model.widths and model.strides need one entry each for every layer.")
+
+
+def _check_pair(method: str, plugin: str) -> None:
+    if "custom" not in (method, plugin) and method not in HOSTS[plugin]:
+        fitting = ", ".join(name for name, hosts in HOSTS.items() if method in hosts)
+        raise UserError(
+            f"plugin={plugin} does not go with method={method}. It needs method={', '.join(HOSTS[plugin])}; "
+            f"method={method} takes plugin={fitting}."
+        )
 
 
 def _unmet_rule(key: str, value: Any) -> str | None:

@@ -1,7 +1,7 @@
 """The sampling plan: which images, in which views, make up each step.
 
 Everything here is a function of its arguments. No generator carries over from one epoch to the next, so
-a run can start at any task, and every rank derives the same global batch without talking to the others.
+a run can start at any step, and every rank derives the same global batch without talking to the others.
 """
 
 from collections.abc import Iterator
@@ -22,6 +22,7 @@ class Stream(IntEnum):
     BATCHES = 2
     BANK = 3
     VALIDATION = 4
+    RESERVED = 5
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:
@@ -74,9 +75,12 @@ class StagePlan:
         self.steps = min(epochs * self.steps_per_epoch, max_steps or epochs * self.steps_per_epoch)
 
     def __iter__(self) -> Iterator[PlannedBatch]:
-        for step in range(self.steps):
+        return self.starting_at(0)
+
+    def starting_at(self, first_step: int) -> Iterator[PlannedBatch]:
+        for step in range(first_step, self.steps):
             epoch, index = divmod(step, self.steps_per_epoch)
-            if index == 0:
+            if index == 0 or step == first_step:
                 random = generator(self._seed, Stream.BATCHES, self._task, self._stage, epoch)
                 order = random.permutation(self._ids)
                 view_seeds = draw_view_seeds(random, self._views, len(order))

@@ -1,5 +1,6 @@
 """The portable loader: Pillow in DataLoader workers, as torchvision's transforms run."""
 
+import signal
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -26,6 +27,12 @@ class _Renderer(Dataset[Tensor | UserError]):
             return error  # if it were raised, DataLoader would put the worker's traceback in the message
 
 
+def _leave_signals_to_the_parent(_worker: int) -> None:
+    """Ctrl-C and SLURM signal every process, and the parent needs its workers until it has saved."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+
+
 class TorchvisionLoader(Loader):
     def __init__(self, policy: Policy, device: torch.device, max_batch: int, workers: int) -> None:
         super().__init__(policy, device, max_batch)
@@ -40,6 +47,7 @@ class TorchvisionLoader(Loader):
                 batch_size=None,
                 sampler=iter(requests),
                 num_workers=self._workers,
+                worker_init_fn=_leave_signals_to_the_parent,
                 pin_memory=self.device.type == "cuda",
                 generator=torch.Generator(),  # else DataLoader draws a seed from the global generator
             )

@@ -3,6 +3,7 @@
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from cpns.engine.monitor import Monitor
 from cpns.engine.ranks import join_ranks
 from cpns.engine.runtime import resolve_runtime
 from cpns.pipelines.plan import rank_slice
-from support import gradients, make_step, random_images, tiny_config, train
+from support import PAIRS, gradients, make_step, random_images, tiny_config, train
 
 BATCHES = {
     "mixed": [0, 6, 3, 7, 5, 4, 6],
@@ -22,10 +23,11 @@ BATCHES = {
 }
 
 
-def one_step(ranks, labels):
-    method, step = make_step(ranks=ranks, double=True)
+def one_step(ranks, labels, name="tagfex", plugin="cpns"):
+    sizes = (8,) if plugin == "cwd" else (3, 2, 3)  # CwD acts in the first task alone
+    method, step = make_step(f"method={name}", f"plugin={plugin}", sizes=sizes, ranks=ranks, double=True)
     method.eval()  # BatchNorm's batch statistics are per rank by design
-    images = random_images(2, len(labels), dtype=torch.float64)
+    images = random_images(1 + name.startswith("tagfex"), len(labels), dtype=torch.float64)
     step(images[:, rank_slice(len(labels), ranks.rank, ranks.count)].flatten(0, 1), torch.tensor(labels))
     return {"terms": step.meter.read(1, ""), "gradients": gradients(method)}
 
@@ -38,19 +40,25 @@ def herd_and_evaluate(ranks, folder):
     method.stages = lambda task: []
     monitor = Monitor(config.run, folder, ranks, 0)
     loader = assembly.make_loader("resident", config, ranks)
-    learner = Learner(config, scenario, method, resolve_runtime(config, ranks, 0), loader, monitor)
-    scores = [learner.learn(task)["scores"] for task in scenario.tasks]
+    learner = Learner(config, scenario, method, resolve_runtime(config, ranks, 0), loader, monitor, Mock())
+    for task in scenario.tasks:
+        learner.learn(task)
     monitor.close()
-    return {"scores": scores, "exemplars": [ids.tolist() for ids in learner.exemplars]}
+    scores = [record["scores"] for record in learner.history]
+    return {"scores": scores, "exemplars": [ids.tolist() for ids in learner.memory.exemplars]}
 
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     with join_ranks("cpu") as ranks:
         outcome = {name: one_step(ranks, labels) for name, labels in BATCHES.items()}
+        outcome |= {"-".join(pair): one_step(ranks, BATCHES["mixed"], *pair) for pair in PAIRS}
         outcome["herding"] = herd_and_evaluate(ranks, folder)
         torch.save(outcome, folder / f"rank{ranks.rank}.pt")
         settings = ("bank.views=2", "eval.every=1", "train.batch_size=101")
         train(folder / "whole", *settings, ranks=ranks)
         for tasks in (2, 3):
             train(folder / "parts", *settings, f"scenario.max_tasks={tasks}", ranks=ranks)
+        if ranks.count == 2:
+            for name, plugin in PAIRS:
+                train(folder / f"{name}-{plugin}", f"method={name}", f"plugin={plugin}", ranks=ranks)

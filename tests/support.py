@@ -5,12 +5,16 @@ import os
 import socket
 import subprocess
 import sys
+from copy import deepcopy
+from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
+from cpns.configs.components import HOSTS
 from cpns.engine import assembly
 from cpns.engine.ranks import Ranks
 from cpns.engine.run import run
@@ -21,7 +25,8 @@ from cpns.engine.step import TrainStep
 from cpns.pipelines.scenario import split_into_tasks
 
 ROOT = Path(__file__).parent.parent
-CPU = Ranks(torch.device("cpu"))
+CPU, GPU = Ranks(torch.device("cpu")), Ranks(torch.device("cuda", 0))
+PAIRS = [(method, plugin) for plugin, methods in HOSTS.items() for method in methods]
 TINY = (
     *("+exp=demo", "model.widths=[8,16]", "model.strides=[2,2]", "train.batch_size=16", "train.max_steps=3"),
     *("scenario.max_tasks=3", "memory.total=30", "data.workers=0"),
@@ -29,12 +34,20 @@ TINY = (
 ON_CPU = ("runtime.device=cpu", "runtime.precision=fp32")
 
 
-def tiny_config(*overrides):
+@cache
+def _composed(overrides):
+    """Hydra takes longer to compose the settings than a tiny run takes to train."""
     return load_config([*TINY, *ON_CPU, *overrides])
 
 
+def tiny_config(*overrides):
+    return deepcopy(_composed(overrides))
+
+
 def train(folder, *overrides, ranks=CPU):
-    return run(tiny_config(f"run.dir={folder}", *overrides), ranks)
+    config = tiny_config(*overrides)
+    config.run.dir = str(folder)
+    return run(config, ranks)
 
 
 def checkpoint_of(folder):
@@ -49,6 +62,19 @@ def same_weights(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
 
 
+def exemplars_of(folder):
+    return [positions.tolist() for positions in checkpoint_of(folder)["memory"]["exemplars"]]
+
+
+def assert_same_run(folder, other):
+    first, second = checkpoint_of(folder), checkpoint_of(other)
+    assert same_weights(first["model"], second["model"])
+    assert exemplars_of(folder) == exemplars_of(other)
+    learnt = ("finished", "accuracy", "matrix", "nme", "student", "classes")
+    assert [results_of(folder).get(key) for key in learnt] == [results_of(other).get(key) for key in learnt]
+    assert [task["steps"] for task in first["history"]] == [task["steps"] for task in second["history"]]
+
+
 def logged(folder):
     """TensorBoard's scalars, by tag."""
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -61,10 +87,12 @@ def grown_method(config, tasks):
     """A method at the start of its last task. Noise stands in for training, so no two modules are alike."""
     method = assembly.make_method(config)
     for task in tasks:
+        if task.index:
+            method.finish(tasks[task.index - 1])
         method.grow(task)
         with torch.no_grad():
-            for tensor in method.state_dict().values():
-                if tensor.is_floating_point():
+            for name, tensor in method.state_dict().items():
+                if tensor.is_floating_point() and not name.endswith(".mask"):
                     tensor += 0.1 * torch.rand_like(tensor) - 0.03
     return method
 
@@ -89,6 +117,23 @@ def random_images(*leading, seed=0, dtype=torch.float32):
 
 def gradients(method):
     return {name: p.grad.clone() for name, p in method.named_parameters() if p.grad is not None}
+
+
+def pooled(extractor, images):
+    return extractor(images).mean((2, 3))
+
+
+def assert_step_matches(method, step, images, labels, twin, terms, total):
+    """`terms` and `total` were computed by hand on `twin`, a copy of the method."""
+    step(images, labels)
+    assert step.meter.read(1, "") == pytest.approx(
+        {name: term.item() for name, term in terms.items()}, rel=1e-6, abs=1e-8
+    )
+    total.backward()
+    expected, found = gradients(twin), gradients(method)
+    assert expected.keys() <= found.keys()
+    for name, gradient in found.items():
+        torch.testing.assert_close(gradient, expected.get(name, torch.zeros_like(gradient)), msg=name)
 
 
 def write_class_folders(root, train_counts, test_count=2):

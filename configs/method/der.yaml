@@ -1,3 +1,3 @@
-defaults: [/schema/component@_here_, _self_]
+defaults: [/schema/der@_here_, _self_]
 name: der
 _target_: cpns.engine.methods.der.Der

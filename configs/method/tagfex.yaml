@@ -1,13 +1,5 @@
 # @package _global_
-defaults: [/schema/tagfex@method, _self_]
+defaults: [/schema/tagfex@method, /shared/tagfex@_global_, _self_]
 method:
   name: tagfex
   _target_: cpns.engine.methods.tagfex.TagFex
-  aux_weight: 2
-  predictive_weight: 2
-  contrastive_temperature: 0.2
-  transfer_temperature: 2
-  interpolation: 0.95
-  attention_heads: 8
-  projector_ratios: [4, 2]  # hidden and output width over d: 2,048 and 1,024 on ResNet-18
-augment: {strong: true}

@@ -9,6 +9,8 @@ hold_delta: true
 distance: kl
 objective: default
 intra: true
+intra_weight: 1
+intra_replay: false
 inter: true
 staged: true
 intra_epochs: 100

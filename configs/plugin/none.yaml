@@ -1,2 +1,2 @@
-defaults: [/schema/component@_here_, _self_]
+defaults: [/schema/none@_here_, _self_]
 name: none

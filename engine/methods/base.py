@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from torch import Tensor, nn
 
@@ -34,6 +35,15 @@ class Group:
 
 
 @dataclass(frozen=True)
+class TaskData:
+    """What a stage may learn about the task's training images before it starts. All ranks see the same."""
+
+    counts: Tensor  # [seen classes]: the images that each has in this task, exemplars for an old one
+    new_labels: Tensor  # [n], of the new classes' images
+    new_features: Callable[[Extractor], Tensor]  # [n, width], of those images without augmentation
+
+
+@dataclass(frozen=True)
 class Stage:
     """One run of the step loop, with fresh optimisers. Modules outside `groups` are fixed, in eval mode."""
 
@@ -41,12 +51,17 @@ class Stage:
     epochs: int
     groups: Sequence[Group]
     loss: Callable[[Batch], Losses]
-    replay: bool = True  # train on the memory as well as the new classes
+    # The new classes and the memory; the new classes alone; or the images of `Method.reserved_share`.
+    data: Literal["all", "new", "reserved"] = "all"
     views: int = 1
     # Fixed extractors whose features the loss reads. The feature bank may answer for `frozen` with another
     # view of the image; `teachers` always see the very view that is being trained on.
     frozen: Sequence[Extractor] = ()
     teachers: Sequence[Extractor] = ()
+    # Both run without gradients, and must write to parameters and buffers in place: a checkpoint holds
+    # nothing else, and a captured step keeps reading the same memory.
+    prepare: Callable[[TaskData], None] = lambda data: None
+    before_epoch: Callable[[], None] = lambda: None
 
 
 @dataclass(frozen=True)
@@ -57,6 +72,7 @@ class Recipe:
     new_linear: Callable[[int, int], nn.Linear]
     first: Schedule
     later: Schedule
+    own_rebalancing: bool  # whether a method corrects its bias towards new classes as its paper does
 
     def schedule(self, task: Task) -> Schedule:
         return self.later if task.index else self.first
@@ -66,11 +82,14 @@ class Method(nn.Module, ABC):
     """All that must outlive a task is a submodule, a parameter or a buffer.
 
     A checkpoint is restored by calling `grow` and `finish` for each finished task, with no training between
-    them, and then loading the weights. So neither may need data.
+    them, and then loading the weights. So neither may need data; `Stage.prepare` has it.
     """
 
     rule = "head"  # the prediction rule that the method's paper reports: "head" or "nme"
     accepts_bank = False
+    keeps_exemplars = True
+    reserved_share = 0.0  # of each class's quota: images that only a stage on "reserved" data trains on
+    capturable = True  # no loss reads a value on the host, so a step can be a CUDA graph
 
     @abstractmethod
     def grow(self, task: Task) -> None:
@@ -84,6 +103,10 @@ class Method(nn.Module, ABC):
 
     @abstractmethod
     def classifier(self) -> Classifier: ...
+
+    def other_classifiers(self) -> dict[str, Classifier]:
+        """Further models to score after each task. Each gets a field of its name in the results."""
+        return {}
 
 
 class Expanding(Method):

@@ -26,15 +26,17 @@ class Der(Expanding):
         return cast(Extractor, self.extractors[-1])
 
     def grow(self, task: Task) -> None:
+        self.extractors.append(self.starting_extractor(task))
         if task.index == 0:
-            self.extractors.append(self.recipe.new_extractor())
             self.head = self.recipe.new_linear(self.newest.width, task.num_seen)
             return
-        self.extractors.append(deepcopy(self.newest))
         larger = self.recipe.new_linear(self.head.in_features + self.newest.width, task.num_seen)
         self.head = inherit(larger, self.head)
         # Output 0 stands for all the old classes together.
         self.aux_head = self.recipe.new_linear(self.newest.width, 1 + task.num_new)
+
+    def starting_extractor(self, task: Task) -> Extractor:
+        return deepcopy(self.newest) if task.index else self.recipe.new_extractor()
 
     def new_feature_head(self, task: Task) -> tuple[nn.Linear, int]:
         return self.aux_head, 1
@@ -56,14 +58,14 @@ class Der(Expanding):
 
     def supervised_losses(self, task: Task, batch: Batch, features: Tensor) -> Losses:
         logits = self.head(torch.cat([*batch.frozen, features], dim=1))
-        terms = {"classification": batch.cross_entropy(logits, batch.labels)}
+        terms = {"classification": batch.classification(logits)}
         if task.index:
             aux_labels = (batch.labels - task.num_old + 1).clamp(min=0)
             terms["auxiliary"] = batch.cross_entropy(self.aux_head(features), aux_labels)
         return Losses(terms, features=features, logits=logits)
 
     def finish(self, task: Task) -> None:
-        if task.index:
+        if task.index and self.recipe.own_rebalancing:
             align_weights(self.head, task.num_old)
 
     def classifier(self) -> Classifier:

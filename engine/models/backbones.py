@@ -1,9 +1,11 @@
 """Feature extractors. Each maps images [B, 3, H, W] to its last feature map [B, width, h, w]."""
 
+from typing import Self
+
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cpns.configs.schema import ModelConfig
+from cpns.configs.schema import TIMM_PREFIX, ModelConfig
 
 
 class ConvNorm(nn.Module):
@@ -32,9 +34,10 @@ class BasicBlock(nn.Module):
         self.inner = ConvNorm(inputs, outputs, 3, stride=outputs // inputs)
         self.outer = ConvNorm(outputs, outputs, 3)
         self.shortcut = shortcut
+        self.activation: nn.Module = nn.ReLU(inplace=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.outer(self.inner(x).relu_()).add_(self.shortcut(x)).relu_()
+        return self.activation(self.outer(self.inner(x).relu_()).add_(self.shortcut(x)))
 
 
 class Extractor(nn.Module):
@@ -46,12 +49,26 @@ class Extractor(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.layers(images)
 
+    def drop_last_relu(self) -> Self:
+        """Let the features take either sign. A timm backbone stays as it was pretrained."""
+        if isinstance(last := self.layers[-1], BasicBlock):
+            last.activation = nn.Identity()
+        elif isinstance(last, nn.ReLU):
+            del self.layers[-1]
+        return self
+
 
 def pool(feature_map: Tensor) -> Tensor:
     return feature_map.mean((2, 3))
 
 
-def build_extractor(model: ModelConfig) -> Extractor:
+def build_extractor(model: ModelConfig, fetch_weights: bool = False) -> Extractor:
+    """A pretrained backbone needs no `fetch_weights` if a checkpoint is about to replace them."""
+    if model.backbone.startswith(TIMM_PREFIX):
+        from cpns.engine.models.pretrained import TimmBackbone
+
+        backbone = TimmBackbone(model.backbone.removeprefix(TIMM_PREFIX), fetch_weights and model.pretrained)
+        return Extractor([backbone], backbone.width)
     extractor = _layout(model)
     if model.init == "pytorch":
         for conv in (module for module in extractor.modules() if isinstance(module, nn.Conv2d)):

@@ -1,6 +1,7 @@
 """Linear heads, and the classifier that puts one on a row of extractors."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -32,12 +33,21 @@ def align_weights(head: nn.Linear, num_old: int) -> None:
 
 
 class Classifier(nn.Module):
-    """What a method leaves for inference: a head on the joined, pooled features of its extractors."""
+    """What a method leaves for inference: a head on the joined, pooled features of its extractors.
 
-    def __init__(self, extractors: Iterable[Extractor], head: nn.Module) -> None:
+    Herding and the nearest-mean rule read the output of `neck`, as the head does.
+    """
+
+    def __init__(
+        self, extractors: Iterable[Extractor], head: nn.Module, neck: nn.Module | None = None
+    ) -> None:
         super().__init__()
-        self.extractors = nn.ModuleList(extractors)
-        self.head = head
+        self.extractors = cast(Sequence[Extractor], nn.ModuleList(extractors))
+        self.neck, self.head = neck or nn.Identity(), head
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.head(torch.cat([pool(extractor(images)) for extractor in self.extractors], dim=1))
+        return self.read(torch.cat([pool(extractor(images)) for extractor in self.extractors], dim=1))
+
+    def read(self, features: Tensor) -> Tensor:
+        """The logits of features that have been computed already."""
+        return self.head(self.neck(features))

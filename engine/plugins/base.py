@@ -1,15 +1,29 @@
 """A plug-in is a method that wraps another, its host, and rewrites the host's stages."""
 
-from cpns.engine.methods.base import Method
+from abc import abstractmethod
+from dataclasses import replace
+from typing import ClassVar
+
+from cpns.engine.batch import Batch
+from cpns.engine.methods.base import Losses, Method, Stage
 from cpns.engine.models.heads import Classifier
+from cpns.pipelines.errors import UserError
 from cpns.pipelines.scenario import Task
 
 
 class Plugin(Method):
+    host_type: ClassVar[type[Method]] = Method  # type: ignore[type-abstract]
+
     def __init__(self, host: Method) -> None:
         super().__init__()
+        if not isinstance(host, self.host_type):
+            raise UserError(
+                f"The plug-in {type(self).__name__} needs a method derived from {self.host_type.__name__}."
+            )
         self.host = host
         self.rule, self.accepts_bank = host.rule, host.accepts_bank
+        self.keeps_exemplars, self.reserved_share = host.keeps_exemplars, host.reserved_share
+        self.capturable = self.capturable and host.capturable
 
     def grow(self, task: Task) -> None:
         self.host.grow(task)
@@ -19,3 +33,23 @@ class Plugin(Method):
 
     def classifier(self) -> Classifier:
         return self.host.classifier()
+
+    def other_classifiers(self) -> dict[str, Classifier]:
+        return self.host.other_classifiers()
+
+
+class ExtraTerms(Plugin):
+    """A plug-in that only changes the loss of its host's first stage."""
+
+    def stages(self, task: Task) -> list[Stage]:
+        first, *afterwards = self.host.stages(task)
+
+        def loss(batch: Batch) -> Losses:
+            losses = first.loss(batch)
+            self.amend(task, batch, losses)
+            return losses
+
+        return [replace(first, loss=loss), *afterwards]
+
+    @abstractmethod
+    def amend(self, task: Task, batch: Batch, losses: Losses) -> None: ...

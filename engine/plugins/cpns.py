@@ -13,18 +13,20 @@ from cpns.engine.methods.base import Expanding, Group, Losses, Method, Stage
 from cpns.engine.methods.losses import precise
 from cpns.engine.plugins.base import Plugin
 from cpns.kernels import cpns_loss
-from cpns.pipelines.errors import UserError
 from cpns.pipelines.scenario import Task
 
 
 class Cpns(Plugin):
     host: Expanding
+    host_type = Expanding  # type: ignore[type-abstract]
 
     def __init__(
         self,
         host: Method,
         *,
         intra: bool,
+        intra_weight: float,
+        intra_replay: bool,
         inter: bool,
         staged: bool,
         intra_epochs: int,
@@ -34,10 +36,9 @@ class Cpns(Plugin):
         **objective: Any,
     ) -> None:
         """`objective` holds the keywords that go to `cpns_loss` as they are."""
-        if not isinstance(host, Expanding):
-            raise UserError("plugin=cpns needs a method that adds an extractor per task: der or tagfex.")
         super().__init__(host)
         self.intra, self.inter, self.staged, self.objective = intra, inter, staged, objective
+        self.intra_weight, self.intra_replay = intra_weight, intra_replay
         self.intra_epochs, self.joint_epochs = intra_epochs, joint_epochs
         self.alignment_schedule = projector
         self.tracking_schedule = replace(projector, lr=projector_joint_lr, decay="constant")
@@ -62,15 +63,17 @@ class Cpns(Plugin):
 
         stages = []
         if self.staged:
-            stages.append(replace(with_intra, name="intra", epochs=self.intra_epochs, replay=False))
+            intra = replace(with_intra, name="intra", epochs=self.intra_epochs)
+            stages.append(intra if self.intra_replay else replace(intra, data="new"))
         if self.staged and self.inter:
             stages.append(
-                replace(
-                    host,
+                Stage(
                     name="projector",
                     epochs=self.alignment_schedule.epochs,
                     groups=[Group([self.projector], self.alignment_schedule)],
                     loss=self._alignment_losses,
+                    views=host.views,
+                    frozen=host.frozen,
                     teachers=[self.host.newest],
                 )
             )
@@ -108,7 +111,7 @@ class Cpns(Plugin):
             torch.where(batch.is_new, batch.labels - task.num_old + first_new, -1),
             new_count=batch.new_count,
             row_count=batch.row_count,
-            intra=float(self.intra),
+            intra=self.intra * self.intra_weight,
             backend=batch.kernels,
             **inter_inputs,
             **self.objective,

@@ -41,7 +41,7 @@ def test_the_first_task_has_an_intra_head_of_its_own():
 def test_stages(override, expected):
     tasks = split_into_tasks(4, None, 2)
     stages = grown_method(tiny_config(override), tasks).stages(tasks[1])
-    assert [(stage.name, stage.epochs, stage.replay) for stage in stages] == expected
+    assert [(stage.name, stage.epochs, stage.data == "all") for stage in stages] == expected
 
 
 def test_the_joint_stage_hands_the_hosts_tensors_to_the_loss():

@@ -8,14 +8,18 @@ from torch import nn
 from torch.nn import functional as F
 
 from cpns.pipelines.scenario import split_into_tasks
-from support import gradients, grown_method, make_step, random_images, same_weights, tiny_config
+from support import (
+    assert_step_matches,
+    grown_method,
+    make_step,
+    pooled,
+    random_images,
+    same_weights,
+    tiny_config,
+)
 
 OLD, SEEN = 5, 8
 MIXED, ALL_OLD, ALL_NEW = [0, 6, 3, 7, 5, 4], [0, 1, 2, 3, 4, 0], [5, 6, 7, 5, 6, 7]
-
-
-def pooled(extractor, images):
-    return extractor(images).mean((2, 3))
 
 
 def der_terms(model, images, labels, new_map):
@@ -64,18 +68,6 @@ def tagfex_terms(model, images, labels):
             p, q = (merge.detach() / 2).softmax(1), (logits[new_rows, OLD:] / 2).softmax(1)
             terms["transfer"] = (p * (p / q).log()).sum(1).mean()
     return terms
-
-
-def assert_step_matches(method, step, images, labels, twin, terms, total):
-    step(images, labels)
-    assert step.meter.read(1, "") == pytest.approx(
-        {name: term.item() for name, term in terms.items()}, rel=1e-6
-    )
-    total.backward()
-    expected, found = gradients(twin), gradients(method)
-    assert expected.keys() <= found.keys()
-    for name, gradient in found.items():
-        torch.testing.assert_close(gradient, expected.get(name, torch.zeros_like(gradient)), msg=name)
 
 
 def test_der_step():

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from on_ranks import BATCHES
-from support import ROOT, checkpoint_of, finish, results_of, same_weights, start_torchrun
+from support import PAIRS, ROOT, checkpoint_of, finish, results_of, same_weights, start_torchrun
 
 
 @pytest.fixture(scope="module")
@@ -42,3 +42,14 @@ def test_two_ranks_continue_a_run_exactly(folders):
     assert same_weights(
         checkpoint_of(folders[2] / "parts")["model"], checkpoint_of(folders[2] / "whole")["model"]
     )
+
+
+@pytest.mark.parametrize("pair", PAIRS, ids="-".join)
+def test_every_pair_trains_on_two_ranks_and_has_the_gradients_of_one(folders, pair):
+    name = "-".join(pair)
+    results = results_of(folders[2] / name)
+    assert (results["finished"], len(results["accuracy"]), results["runtime"]["ranks"]) == (True, 3, 2)
+    (alone,) = outcomes(folders, 1, name)
+    for shared in outcomes(folders, 2, name) + outcomes(folders, 3, name):
+        assert shared["terms"] == pytest.approx(alone["terms"], rel=1e-5)
+        torch.testing.assert_close(shared["gradients"], alone["gradients"], rtol=1e-7, atol=1e-10)

@@ -3,7 +3,6 @@
 import gc
 import math
 import os
-import shutil
 
 import numpy as np
 import psutil
@@ -11,12 +10,13 @@ import pytest
 import torch
 
 from cpns.engine import assembly
+from cpns.engine.learner import Learner
 from cpns.engine.methods import tagfex
-from cpns.engine.run_folder import RunFolder
 from cpns.pipelines.errors import UserError
 from support import (
-    ROOT,
+    assert_same_run,
     checkpoint_of,
+    exemplars_of,
     logged,
     results_of,
     same_weights,
@@ -25,21 +25,12 @@ from support import (
     write_class_folders,
 )
 
-LEARNT = ("accuracy", "matrix", "nme", "classes")
-
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
     train(folder)
     return folder
-
-
-def assert_same_run(folder, other):
-    first, second = checkpoint_of(folder), checkpoint_of(other)
-    assert same_weights(first["model"], second["model"])
-    assert [ids.tolist() for ids in first["exemplars"]] == [ids.tolist() for ids in second["exemplars"]]
-    assert [results_of(folder)[key] for key in LEARNT] == [results_of(other)[key] for key in LEARNT]
 
 
 def test_a_run_leaves_its_results_settings_events_and_two_checkpoints(unbroken):
@@ -51,7 +42,7 @@ def test_a_run_leaves_its_results_settings_events_and_two_checkpoints(unbroken):
     assert results["runtime"]["versions"]["torch"] in torch.__version__
     assert logged(unbroken)["accuracy/head"] == pytest.approx(results["accuracy"])
     assert "batch_size: 16" in (unbroken / "config.yaml").read_text()
-    assert sorted(os.listdir(unbroken / "checkpoints")) == ["task-0002.pt", "task-0003.pt"]
+    assert sorted(os.listdir(unbroken / "checkpoints")) == ["task-0002_step-000000009.pt", "task-0003.pt"]
 
 
 def test_the_reported_accuracies_are_those_of_the_saved_model(tmp_path):
@@ -75,7 +66,7 @@ def test_the_reported_accuracies_are_those_of_the_saved_model(tmp_path):
 
     unit, test = torch.nn.functional.normalize, features(scenario.test.pixels)
     kept = [
-        scenario.train.pixels[scenario.train.labels == c][at] for c, at in enumerate(checkpoint["exemplars"])
+        scenario.train.pixels[scenario.train.labels == c][at] for c, at in enumerate(exemplars_of(tmp_path))
     ]
     means = unit(torch.stack([unit(features(pixels)).mean(0) for pixels in kept]))
     assert results["last"] == pytest.approx(accuracy(model.head(test).argmax(1)))
@@ -83,52 +74,6 @@ def test_the_reported_accuracies_are_those_of_the_saved_model(tmp_path):
     assert results["nme"]["last"] > 50
     lengths = model.head.weight.norm(dim=1)
     assert lengths[4:].mean() == pytest.approx(lengths[:4].mean())
-
-
-@pytest.mark.parametrize("extra", [(), ("bank.views=2", "bank.renew_every=1", "train.batch_size=128")])
-def test_a_run_continued_task_by_task_equals_an_unbroken_one(tmp_path, extra):
-    train(tmp_path / "whole", *extra)
-    for tasks in (1, 2, 3, 3):
-        train(tmp_path / "parts", f"scenario.max_tasks={tasks}", *extra)
-    assert_same_run(tmp_path / "parts", tmp_path / "whole")
-
-
-def test_a_damaged_checkpoint_costs_one_task(unbroken, tmp_path, caplog):
-    shutil.copytree(unbroken, tmp_path / "run")
-    os.truncate(tmp_path / "run/checkpoints/task-0003.pt", 5000)
-    train(tmp_path / "run")
-    assert "task-0003.pt is damaged" in caplog.text
-    assert_same_run(tmp_path / "run", unbroken)
-
-
-def test_a_full_disk_leaves_the_last_checkpoint(unbroken, tmp_path):
-    train(tmp_path, "scenario.max_tasks=1")
-    (tmp_path / "checkpoints/task-0002.partial").symlink_to("/dev/full")
-    with pytest.raises(UserError, match="No space left"):
-        train(tmp_path)
-    train(tmp_path)
-    assert_same_run(tmp_path, unbroken)
-
-
-def test_a_stored_run_of_format_1_goes_on(tmp_path):
-    (tmp_path / "checkpoints").mkdir()
-    shutil.copy(ROOT / "tests/fixtures/checkpoint-v1.pt", tmp_path / "checkpoints/task-0002.pt")
-    stored = checkpoint_of(tmp_path)
-    assert train(tmp_path)["accuracy"][:2] == [
-        record["scores"]["head"]["top1"] for record in stored["history"]
-    ]
-    frozen = [key for key in stored["model"] if "extractors" in key]
-    now = checkpoint_of(tmp_path)["model"]
-    assert same_weights({key: now[key] for key in frozen}, {key: stored["model"][key] for key in frozen})
-
-
-def test_another_recipe_or_a_second_process_may_not_use_the_folder(unbroken):
-    with pytest.raises(UserError, match=r"plugin.lam was 0.5 and is 0.1; seed was 1 and is 2"):
-        train(unbroken, "seed=2", "plugin.lam=0.1")
-    with pytest.raises(UserError, match="has learnt 3 tasks"):
-        train(unbroken, "scenario.max_tasks=2")
-    with RunFolder(unbroken).claim(), pytest.raises(UserError, match="Another process"):
-        train(unbroken)
 
 
 def test_watching_a_run_changes_nothing_in_it(tmp_path):
@@ -176,7 +121,7 @@ def test_small_classes_small_tasks_and_one_class_a_task(tmp_path):
     data = write_class_folders(tmp_path / "data", [64, 65, 1, 3])
     split = ("scenario.base=2", "scenario.increment=1", "train.batch_size=128", "memory.total=20")
     results = train(tmp_path / "run", *data, *split)
-    assert list(map(len, checkpoint_of(tmp_path / "run")["exemplars"])) == [5, 5, 1, 3]
+    assert list(map(len, exemplars_of(tmp_path / "run"))) == [5, 5, 1, 3]
     assert results["top5"] == results["nme"]["top5"] == [100, 100, 100]
     assert all(math.isfinite(value) for values in logged(tmp_path / "run").values() for value in values)
 
@@ -192,11 +137,11 @@ def test_loaders_take_a_batch_that_a_long_tail_has_joined(tmp_path, loader):
 
 def test_old_classes_keep_the_front_of_their_lists(tmp_path):
     train(tmp_path, "scenario.max_tasks=1")
-    first = checkpoint_of(tmp_path)["exemplars"]
+    first = exemplars_of(tmp_path)
     train(tmp_path)
-    later = checkpoint_of(tmp_path)["exemplars"]
+    later = exemplars_of(tmp_path)
     assert (list(map(len, first)), list(map(len, later))) == ([15] * 2, [5] * 6)
-    assert [ids[:5].tolist() for ids in first] == [ids.tolist() for ids in later[:2]]
+    assert [ids[:5] for ids in first] == later[:2]
 
 
 def test_a_non_finite_loss_stops_the_run_names_the_term_and_keeps_the_checkpoint(
@@ -214,7 +159,7 @@ def test_a_non_finite_loss_stops_the_run_names_the_term_and_keeps_the_checkpoint
 
 
 def test_weights_spoilt_by_the_last_step_are_not_saved(tmp_path):
-    with pytest.raises(UserError, match="is not finite at the end of task 1"):
+    with pytest.raises(UserError, match="is not finite in task 1"):
         train(tmp_path, "train.max_steps=1", "train.first.lr=1e38", "train.first.weight_decay=1e10")
     assert checkpoint_of(tmp_path) is None
 
@@ -223,10 +168,11 @@ def test_weights_spoilt_by_the_last_step_are_not_saved(tmp_path):
 def test_fifty_tasks_leak_nothing_and_compile_nothing_after_the_second(tmp_path, monkeypatch):
     from torch._dynamo.utils import counters
 
-    process, readings, write = psutil.Process(), [], RunFolder.write_checkpoint
+    process, readings, learn = psutil.Process(), [], Learner.learn
 
-    def write_and_measure(folder, checkpoint):
-        write(folder, checkpoint)
+    def learn_and_measure(learner, task):
+        learn(learner, task)
+        learner.saver.wait()
         gc.collect()
         storages = [
             o.untyped_storage() for o in gc.get_objects() if type(o) in (torch.Tensor, torch.nn.Parameter)
@@ -237,11 +183,11 @@ def test_fifty_tasks_leak_nothing_and_compile_nothing_after_the_second(tmp_path,
                 "files": process.num_fds(),
                 "graphs": counters["stats"]["unique_graphs"],
                 "resident": process.memory_info().rss,
-                "tensors": len(storages) - 2 * len(checkpoint["model"]),
+                "tensors": len(storages) - len(learner.method.state_dict()),
             }
         )
 
-    monkeypatch.setattr(RunFolder, "write_checkpoint", write_and_measure)
+    monkeypatch.setattr(Learner, "learn", learn_and_measure)
     data = write_class_folders(tmp_path / "data", [4] * 100, test_count=1)
     sizes = ("scenario.max_tasks=50", "memory.total=200", "train.batch_size=4", "train.max_steps=2")
     graphs_before = counters["stats"]["unique_graphs"]
@@ -249,8 +195,8 @@ def test_fifty_tasks_leak_nothing_and_compile_nothing_after_the_second(tmp_path,
     early, last = readings[4], readings[49]
     assert last["graphs"] == readings[1]["graphs"] == graphs_before + 2
     assert (last["threads"], last["files"]) == (early["threads"], early["files"])
-    # Beyond its weights, a task adds two exemplar lists and a block in each of the two feature caches.
-    assert last["tensors"] - early["tensors"] <= 45 * 4
+    # Beyond its weights, a task adds a block in each of the two feature caches.
+    assert last["tensors"] - early["tensors"] <= 45 * 2
     assert last["resident"] - early["resident"] < 150e6
 
 

@@ -1,33 +1,11 @@
-from itertools import product
+from dataclasses import asdict
 
 import pytest
 
-from cpns.configs import presets
-from cpns.engine import assembly, train
+from cpns.engine import assembly, cli
 from cpns.engine.settings import load_config, recipe
 from cpns.pipelines.errors import UserError
 from support import ON_CPU, TINY
-
-
-@pytest.mark.parametrize(
-    ("dataset", "method", "plugin"),
-    list(product(presets.PUBLISHED_SPLITS, ["der", "tagfex"], ["none", "cpns"])),
-)
-def test_every_preset_has_the_published_recipe(dataset, method, plugin):
-    config = load_config([f"+exp={dataset}_{method}_{plugin}".removesuffix("_none")])
-    assert (config.data.dataset, config.method.name, config.plugin.name) == (dataset, method, plugin)
-    assert (config.scenario.base, config.scenario.increment, config.memory.total, config.model.stem) == {
-        "cifar100": (None, 10, 2000, "small"),
-        "imagenet100": (None, 10, 2000, "standard"),
-        "imagenet1k": (None, 100, 20000, "standard"),
-        "cub200": (100, 20, 2000, "fine"),
-    }[dataset]
-    first, later = config.train.first, config.train.later
-    assert (first.epochs, first.milestones, first.weight_decay) == (200, [60, 120, 170], 5e-4)
-    assert (later.epochs, later.milestones, later.weight_decay) == (170, [80, 120, 150], 2e-4)
-    strong = "cifar10" if dataset == "cifar100" else "imagenet"
-    assert assembly.make_policy(config).autoaugment == (strong if method == "tagfex" else "none")
-    assert config.train.clip_norm == (5 if (dataset, method) == ("cub200", "tagfex") else None)
 
 
 def test_a_published_split_brings_its_stem_and_ones_own_changes_nothing_else():
@@ -58,7 +36,9 @@ def test_sweeps_get_their_own_folders_and_a_longer_run_keeps_its_own():
 
 
 def test_the_runtime_is_no_part_of_the_recipe():
-    assert recipe(load_config(["+exp=demo"])) == recipe(load_config(["+exp=demo", "runtime=plain"]))
+    assert recipe(asdict(load_config(["+exp=demo"]))) == recipe(
+        asdict(load_config(["+exp=demo", "runtime=plain"]))
+    )
 
 
 @pytest.mark.parametrize("path", ["/data/my photos (2)/été,[x]=1", "~/it's"])
@@ -99,6 +79,12 @@ def test_a_mistake_is_named(override, message):
         ([], "Name a preset"),
         (["+exp=cifar100_dre"], "Did you mean cifar100_der"),
         (["+exp=imagenet1k_tagfex_cpns", "data.root=no-such-folder"], "no-such-folder"),
+        (["+exp=folder"], "data.root=DIR"),
+        (["+exp=folder", "data.root=no-such-folder"], "no-such-folder"),
+        ([*TINY, "model.backbone=timm/resnet81"], "resnet81"),
+        ([*TINY, "method=bic", "plugin=none", "memory.total=11"], "Set memory.total to 12 or more"),
+        ([*TINY, "method=foster", "bank.views=4"], "cannot use the feature bank"),
+        ([*TINY, "method=custom", "method._target_=os.system"], "no subclass"),
         ([*TINY, "memory.total=5"], "Set memory.total to 6 or more"),
         ([*TINY, "memory.per_class=2"], "exactly one"),
         ([*TINY, "train.batch_size=1"], "global batch"),
@@ -112,7 +98,7 @@ def test_the_command_refuses_in_a_few_lines_and_leaves_nothing(
     arguments, message, capsys, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    assert train.main(arguments) == 1
+    assert cli.main(["train", *arguments]) == 1
     error = capsys.readouterr().err
     assert message in error
     assert len(error.splitlines()) <= 3

@@ -10,11 +10,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from cpns.engine import runtime
-from cpns.engine.ranks import Ranks
-from support import CPU, logged, make_step, random_images, same_weights, train, write_class_folders
+from support import (
+    CPU,
+    GPU,
+    PAIRS,
+    logged,
+    make_step,
+    random_images,
+    same_weights,
+    train,
+    write_class_folders,
+)
 
 LABELS = torch.tensor([0, 6, 3, 7, 5, 4])
-GPU = Ranks(torch.device("cuda", 0))
 
 
 class Recording(TorchDispatchMode):
@@ -48,6 +56,15 @@ def test_a_step_reads_nothing_back(name, views, stage):
         step(random_images(6 * views), LABELS)
     assert len(recording.calls) > 30
     assert recording.host_reads() == []
+
+
+@pytest.mark.parametrize(("name", "plugin"), PAIRS)
+def test_a_method_that_claims_it_can_be_captured_reads_nothing_back(name, plugin):
+    for sizes, stage in (((8,), 0), ((3, 2, 3), 0), ((3, 2, 3), -1)):
+        method, step = make_step(f"method={name}", f"plugin={plugin}", sizes=sizes, stage=stage)
+        with Recording() as recording:
+            step(random_images(6 + 6 * name.startswith("tagfex")), LABELS.clamp(min=5))
+        assert recording.host_reads() == [] or not method.capturable
 
 
 class CpuGraph:
@@ -173,3 +190,21 @@ def test_fast_paths_follow_the_plain_runtime(tmp_path, ranks, overrides, toleran
     plain, fast = logged(tmp_path / "plain"), logged(tmp_path / "fast")
     for tag in ("train/classification", "joint/classification", "joint/predictive", "joint/cpns"):
         assert fast[tag] == pytest.approx(plain[tag], rel=tolerance), tag
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "plugin"), PAIRS)
+def test_every_pair_follows_the_plain_runtime_on_a_gpu(tmp_path, name, plugin):
+    settings = (
+        f"method={name}",
+        f"plugin={plugin}",
+        "train.max_steps=8",
+        "train.first.lr=0.01",
+        "train.later.lr=0.01",
+    )
+    train(tmp_path / "plain", *settings, "runtime=plain", ranks=GPU)
+    used = train(tmp_path / "fast", *settings, "runtime.precision=auto", ranks=GPU)["runtime"]
+    assert used["cuda_graph"] == (plugin != "geodl")
+    plain, fast = logged(tmp_path / "plain"), logged(tmp_path / "fast")
+    for tag in (tag for tag in plain if tag.endswith("/classification")):
+        assert fast[tag] == pytest.approx(plain[tag], rel=0.1), tag

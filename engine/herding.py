@@ -1,4 +1,4 @@
-"""The exemplar memory: herding, and the prototypes of the nearest-mean rule."""
+"""Herding, and the prototypes of the nearest-mean rule."""
 
 import numpy as np
 import torch
@@ -6,14 +6,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from cpns.configs.schema import MemoryConfig
-
 # Bounds the float64 features and Gram matrices of the classes that are herded together, to about 1 GB.
 _NUMBERS_AT_ONCE = 2**27
-
-
-def quota(budget: MemoryConfig, num_classes: int) -> int:
-    return budget.per_class if budget.per_class is not None else (budget.total or 0) // num_classes
 
 
 def unit(features: Tensor) -> Tensor:

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from cpns.engine import memory
+from cpns.engine import herding
 from cpns.engine.evaluation import nearest_mean_logits, score, summarise
-from cpns.engine.memory import herd, prototypes
+from cpns.engine.herding import herd, prototypes
 from cpns.pipelines.scenario import split_into_tasks
 
 
@@ -21,7 +21,7 @@ def herd_by_definition(features, count):
 @pytest.mark.parametrize("numbers_at_once", [1, 2**27])
 @pytest.mark.parametrize("seed", range(3))
 def test_herding_follows_its_definition_and_keeps_all_of_a_small_class(seed, numbers_at_once, monkeypatch):
-    monkeypatch.setattr(memory, "_NUMBERS_AT_ONCE", numbers_at_once)
+    monkeypatch.setattr(herding, "_NUMBERS_AT_ONCE", numbers_at_once)
     random = np.random.default_rng(seed)
     labels = random.permutation(np.repeat(range(4), [60, 1, 3, 25]))
     features = random.random((len(labels), 17)) * random.uniform(0.5, 9, (len(labels), 1))

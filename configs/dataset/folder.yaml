@@ -1,0 +1,3 @@
+# @package _global_
+defaults: [imagenet100, _self_]
+data: {dataset: folder}

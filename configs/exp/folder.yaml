@@ -1,0 +1,14 @@
+# @package _global_
+# A user's own photos, a few dozen to a few thousand a class, on a pretrained backbone.
+defaults:
+  - override /dataset: folder
+scenario: {order: native}
+memory: {total: null, per_class: 20}
+model: {backbone: timm/resnet18.a1_in1k}
+train:
+  batch_size: 32
+  min_tail: 16
+  rebalance: prior
+  first: {epochs: 10, lr: 0.02, decay: cosine_by_step, milestones: [], weight_decay: 1e-4}
+  later: {epochs: 10, lr: 0.02, decay: cosine_by_step, milestones: [], weight_decay: 1e-4}
+eval: {batch_size: 32}

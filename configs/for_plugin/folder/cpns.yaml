@@ -1,0 +1,2 @@
+# @package _global_
+plugin: {intra_epochs: 3, projector: {epochs: 1}}

@@ -1,0 +1,2 @@
+# @package _global_
+scenario: {base: 50, increment: 2}

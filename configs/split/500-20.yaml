@@ -1,0 +1,2 @@
+# @package _global_
+scenario: {base: 500, increment: 20}

@@ -1,0 +1,79 @@
+"""LUCIR (Hou et al., 2019): a cosine head, features held to the teacher's, and a margin for old classes."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from cpns.engine.batch import Batch
+from cpns.engine.methods.base import Losses, Recipe, TaskData
+from cpns.engine.methods.losses import directions, without_autocast
+from cpns.engine.methods.single import SingleBackbone
+from cpns.pipelines.scenario import Task
+
+
+class CosineHead(nn.Module):
+    """The old classes' rows are a buffer, so neither gradients nor weight decay reach them."""
+
+    old: Tensor
+
+    def __init__(self, old: Tensor, num_new: int, scale: Tensor) -> None:
+        super().__init__()
+        bound = old.shape[1] ** -0.5
+        self.register_buffer("old", old.detach().clone())
+        self.new = nn.Parameter(torch.empty(num_new, old.shape[1]).uniform_(-bound, bound).to(old))
+        self.scale = nn.Parameter(scale.detach().clone())
+
+    def rows(self) -> Tensor:
+        return torch.cat([self.old, self.new])
+
+    def cosines(self, features: Tensor) -> Tensor:
+        with without_autocast(features):
+            return directions(features) @ directions(self.rows()).T
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.scale * self.cosines(features)
+
+
+def less_forget(batch: Batch, features: Tensor, teacher_features: Tensor) -> Tensor:
+    return batch.mean(1 - (directions(features) * directions(teacher_features)).sum(1))
+
+
+class Lucir(SingleBackbone):
+    head: CosineHead
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        *,
+        less_forget_weight: float,
+        ranking_weight: float,
+        margin: float,
+        hard_negatives: int,
+    ) -> None:
+        super().__init__(recipe)
+        self.extractor.drop_last_relu()
+        self.less_forget_weight, self.ranking_weight = less_forget_weight, ranking_weight
+        self.margin, self.hard_negatives = margin, hard_negatives
+
+    def larger_head(self, task: Task) -> nn.Module:
+        if task.index == 0:
+            return CosineHead(torch.empty(0, self.extractor.width), task.num_new, torch.ones(()))
+        return CosineHead(self.head.rows(), task.num_new, self.head.scale)
+
+    def prepare(self, task: Task, data: TaskData) -> None:
+        """Imprinting: a new row points along its class's mean direction, and is as long as the old rows."""
+        if task.index:
+            unit = directions(self.neck(data.new_features(self.extractor)))
+            means = [unit[data.new_labels == label].mean(0) for label in range(task.num_old, task.num_seen)]
+            self.head.new.copy_(directions(torch.stack(means)) * self.head.old.norm(dim=1).mean())
+
+    def remember(self, task: Task, batch: Batch, losses: Losses) -> None:
+        features = self.neck(losses.features)
+        cosines = self.head.cosines(features)
+        rivals = cosines[:, task.num_old :].topk(min(self.hard_negatives, task.num_new)).values
+        shortfall = (self.margin - cosines.gather(1, batch.labels[:, None]) + rivals).relu()
+        losses.terms["less_forget"] = less_forget(batch, features, self.teacher.neck(batch.teachers[0]))
+        losses.terms["ranking"] = batch.mean_over_old(shortfall.mean(1))
+        losses.weights["less_forget"] = self.less_forget_weight * math.sqrt(task.num_old / task.num_new)
+        losses.weights["ranking"] = self.ranking_weight

@@ -1,0 +1,76 @@
+"""Methods that keep training one extractor, and the plainest of them: fine-tuning."""
+
+from abc import abstractmethod
+from copy import deepcopy
+from functools import partial
+
+from torch import Tensor, nn
+
+from cpns.engine.batch import Batch
+from cpns.engine.methods.base import Group, Losses, Method, Recipe, Stage, TaskData
+from cpns.engine.models.heads import Classifier, inherit
+from cpns.pipelines.scenario import Task
+
+
+class SingleBackbone(Method):
+    """After the first task, `teacher` is the model as it ended the task before."""
+
+    head: nn.Module
+    needs_teacher = True
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__()
+        self.recipe, self.extractor = recipe, recipe.new_extractor()
+        self.neck: nn.Module = nn.Identity()
+
+    def grow(self, task: Task) -> None:
+        if task.index and self.needs_teacher:
+            self.teacher = deepcopy(self.classifier())
+        self.head = self.larger_head(task)
+
+    def larger_head(self, task: Task) -> nn.Module:
+        head = self.recipe.new_linear(self.extractor.width, task.num_seen)
+        return inherit(head, self.head) if task.index else head  # type: ignore[arg-type]
+
+    def trained_head(self) -> nn.Module:
+        """The part of the head that learns along with the extractor."""
+        return self.head
+
+    def prepare(self, task: Task, data: TaskData) -> None:
+        """Runs before the task's first step."""
+
+    def stages(self, task: Task) -> list[Stage]:
+        schedule = self.recipe.schedule(task)
+        return [
+            Stage(
+                name="train",
+                epochs=schedule.epochs,
+                groups=[Group([self.extractor, self.trained_head()], schedule)],
+                loss=lambda batch: self.losses(task, batch, batch.features(self.extractor)),
+                teachers=list(self.teacher.extractors) if task.index and self.needs_teacher else [],
+                prepare=partial(self.prepare, task),
+            )
+        ]
+
+    def losses(self, task: Task, batch: Batch, features: Tensor) -> Losses:
+        logits = self.head(self.neck(features))
+        losses = Losses({"classification": batch.classification(logits)}, features=features, logits=logits)
+        if task.index:
+            self.remember(task, batch, losses)
+        return losses
+
+    @abstractmethod
+    def remember(self, task: Task, batch: Batch, losses: Losses) -> None:
+        """After the first task: add to `losses` what keeps the old classes."""
+
+    def classifier(self) -> Classifier:
+        return Classifier([self.extractor], self.head, self.neck)
+
+
+class Finetune(SingleBackbone):
+    """The floor: no memory and no teacher."""
+
+    keeps_exemplars = needs_teacher = False
+
+    def remember(self, task: Task, batch: Batch, losses: Losses) -> None:
+        pass

@@ -1,0 +1,111 @@
+"""CafeBoost (Qiu et al., 2023). We had only its appendix, and reconstructed the module and stages."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from cpns.engine.batch import Batch
+from cpns.engine.methods.base import Group, Losses, Method, Stage, TaskData
+from cpns.engine.methods.lucir import less_forget
+from cpns.engine.methods.single import SingleBackbone
+from cpns.engine.plugins.base import Plugin
+from cpns.pipelines.scenario import Task
+
+
+class Debias(nn.Module):
+    """h = f + W_f·f + W_d·Σ_j π_j d_j, where π is attention over the task vectors d_j times a prior."""
+
+    dictionary: Tensor
+    prior: Tensor
+
+    def __init__(self, width: int, attention: bool) -> None:
+        super().__init__()
+        self.attention = nn.ModuleList(nn.Linear(width, width) for _ in ("query", "key") if attention)
+        self.mixing = nn.ModuleList(nn.Linear(width, width) for _ in ("feature", "context"))
+        for name, parameter in self.named_parameters():
+            if name.startswith("mixing") or name.endswith("bias"):
+                nn.init.zeros_(parameter)  # so h = f until the module has trained
+        self.register_buffer("dictionary", torch.empty(0, width))
+        self.register_buffer("prior", torch.empty(0))  # in proportion only: the softmax normalises it
+
+    def add_task(self, weight: float) -> None:
+        self.dictionary = nn.functional.pad(self.dictionary, (0, 0, 0, 1))
+        self.prior = nn.functional.pad(self.prior, (0, 1), value=weight)
+
+    def task_shares(self, features: Tensor) -> Tensor:
+        scores = self.prior.log()[None]
+        if self.attention:
+            query, key = self.attention
+            scores = scores + query(features) @ key(self.dictionary).T * features.shape[1] ** -0.5
+        return scores.softmax(1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        from_features, from_context = self.mixing
+        return features + from_features(features) + from_context(self.task_shares(features) @ self.dictionary)
+
+
+class CafeBoost(Plugin):
+    host: SingleBackbone
+    host_type = SingleBackbone  # type: ignore[type-abstract]
+
+    def __init__(
+        self,
+        host: Method,
+        *,
+        module: bool,
+        backbone_lr_ratio: float,
+        attention: bool,
+        uniform_prior: bool,
+        debias_every_task: bool,
+        less_forget_on_backbone: bool,
+    ) -> None:
+        """Without `module` this is the control: the plain host, with the slower backbone."""
+        super().__init__(host)
+        self.backbone_lr_ratio, self.uniform_prior = backbone_lr_ratio, uniform_prior
+        self.debias_every_task, self.less_forget_on_backbone = debias_every_task, less_forget_on_backbone
+        if module:
+            self.host.neck = Debias(self.host.extractor.width, attention)
+
+    def grow(self, task: Task) -> None:
+        super().grow(task)
+        if isinstance(self.host.neck, Debias):
+            self.host.neck.add_task(1 if self.uniform_prior else task.num_new)
+
+    def stages(self, task: Task) -> list[Stage]:
+        (stage,), host, neck = self.host.stages(task), self.host, self.host.neck
+        schedule = host.recipe.schedule(task)
+        on_top = Group([neck, host.trained_head()], schedule)
+        slower = Group([host.extractor], replace(schedule, lr=schedule.lr * self.backbone_lr_ratio))
+        joint = replace(
+            stage,
+            groups=[on_top, slower],
+            loss=lambda batch: self._losses(task, batch, batch.features(host.extractor)),
+        )
+        if not isinstance(neck, Debias):
+            return [joint if task.index else stage]
+        debias = replace(
+            stage,
+            name="debias",
+            groups=[on_top],
+            loss=lambda batch: self._losses(task, batch, batch.teachers[-1]),
+            teachers=[*stage.teachers, host.extractor],
+            prepare=partial(self._prepare, task, neck),
+        )
+        if task.index == 0:
+            # With one task the attention has no gradient, and weight decay would shrink it to a saddle at 0.
+            return [stage, replace(debias, groups=[Group([neck.mixing, host.trained_head()], schedule)])]
+        if self.debias_every_task:
+            return [debias, replace(joint, prepare=lambda data: None)]
+        return [replace(joint, prepare=debias.prepare)]
+
+    def _prepare(self, task: Task, neck: Debias, data: TaskData) -> None:
+        neck.dictionary[-1] = data.new_features(self.host.extractor).mean(0)
+        self.host.prepare(task, data)
+
+    def _losses(self, task: Task, batch: Batch, features: Tensor) -> Losses:
+        losses = self.host.losses(task, batch, features)
+        if self.less_forget_on_backbone and "less_forget" in losses.terms:
+            losses.terms["less_forget"] = less_forget(batch, features, batch.teachers[0])
+        return losses

@@ -1,0 +1,47 @@
+"""`cpns train` with a signal for one rank: `killed.py SIGNAL RANK MOMENT DELAY SETTINGS...`.
+
+A moment is `write`, `herding` or a stage's name. The signal comes DELAY seconds after it is first reached.
+"""
+
+import os
+import signal
+import sys
+import threading
+import time
+
+from cpns.engine import cli, exemplars, monitor
+
+name, rank, moment, delay, *settings = sys.argv[1:]
+
+
+def send():
+    print(f"sending {name}", flush=True)
+    os.kill(os.getpid(), signal.Signals[name])
+
+
+def trap(owner, function, reached):
+    original, timer = getattr(owner, function), threading.Timer(float(delay), send)
+
+    def trapped(*arguments):
+        if reached(*arguments) and not timer.ident:
+            timer.start()
+        return original(*arguments)
+
+    setattr(owner, function, trapped)
+
+
+def die_with_half_a_checkpoint(descriptor):
+    if "task-" in os.readlink(f"/proc/self/fd/{descriptor}"):
+        time.sleep(float(delay))
+        os.ftruncate(descriptor, os.fstat(descriptor).st_size // 2)
+        send()
+
+
+if os.environ.get("RANK", "0") == rank:
+    if moment == "write":
+        os.fsync = die_with_half_a_checkpoint
+    elif moment == "herding":
+        trap(exemplars.Memory, "update", lambda *_: True)
+    else:
+        trap(monitor.StageMonitor, "after_step", lambda stage, *_: stage._name == moment)
+sys.exit(cli.main(["train", *settings]))
