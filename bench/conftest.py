@@ -2,16 +2,22 @@
 
 import ctypes
 import gc
+import os
 import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import pytest
 import torch
 
 from cpns.engine.runtime import Runtime
+from turns import FOLDER_VARIABLE, Turns
 from workloads import DEVICE, ON_GPU, matmul_peak, synchronise
+
+alone = Turns(Path(os.environ[FOLDER_VARIABLE])).alone if FOLDER_VARIABLE in os.environ else nullcontext
 
 
 def pytest_benchmark_update_machine_info(config: pytest.Config, machine_info: dict[str, Any]) -> None:
@@ -34,26 +40,30 @@ def measure(benchmark: Any) -> Callable[..., None]:
     def run(
         work: Callable[[], Any], *, items: int, steps: int = 1, flops: int = 0, runtime: Runtime | None = None
     ) -> None:
-        # On a GPU, calls queue up behind each other as they do in training, and warm-up outlasts capture.
-        calls, warm_up, rounds = (max(1, 10 // steps), 2, 5) if ON_GPU else (1, 1, 3)
-
-        def one_round() -> None:
+        def repeat(calls: int) -> float:
+            start = perf_counter()
             for _ in range(calls):
                 work()
             synchronise()
+            return perf_counter() - start
 
-        benchmark.pedantic(one_round, warmup_rounds=warm_up, rounds=rounds)
+        repeat(-(-6 // steps) if ON_GPU else 1)  # past compilation and capture
+        with alone():
+            # On a GPU, a round is a tenth of a second of calls, queued as they are in training.
+            calls = max(1, round(0.1 / repeat(1))) if ON_GPU else 1
+            benchmark.pedantic(repeat, (calls,), rounds=5 if ON_GPU else 3)
+            peak_mb = _peak_mb()
+            peak = matmul_peak(runtime.dtype) if runtime and flops else None
         seconds = benchmark.stats["median"] / (calls * steps)
         benchmark.extra_info |= {
             "seconds": seconds,
             "items_per_second": items / seconds,
-            "peak_mb": _peak_mb(),
+            "peak_mb": peak_mb,
         }
         if runtime:
             benchmark.extra_info["runtime"] = runtime.summary()
-        if runtime and flops:
-            benchmark.extra_info["matmul_peak"] = matmul_peak(runtime.dtype)
-            benchmark.extra_info["share_of_peak"] = flops / seconds / matmul_peak(runtime.dtype)
+        if peak:
+            benchmark.extra_info |= {"matmul_peak": peak, "share_of_peak": flops / seconds / peak}
 
     return run
 

@@ -11,25 +11,33 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 import report
+from turns import FOLDER_VARIABLE, Turns
 
 ROOT = Path(__file__).resolve().parent.parent
-HEADLINE = "test_step[cifar100 and tenth"
 
 
 @dataclass(frozen=True)
 class Job:
     name: str
     arguments: list[str]
-    seconds: float = float("inf")
+
+    @property
+    def is_timed(self) -> bool:
+        return self.arguments[0].startswith("bench")
 
 
-PARALLEL = ["-n", "auto", "--maxprocesses=8"] if find_spec("xdist") else []
-# A suite's time limit, and its jobs with the most important first.
+def steps(name: str, keywords: str) -> Job:
+    return Job(name, ["bench/test_step.py", "-k", keywords])
+
+
+PARALLEL = ["-n", "auto", "--maxprocesses=4"] if find_spec("xdist") else []
+# A suite's time limit, and its jobs with the tests first. Nothing is timed until those have ended.
 SUITES = {
     "all": (
         6 * 3600,
@@ -42,19 +50,17 @@ SUITES = {
     "gpu-check": (
         525,
         [
-            Job("gpu-tests", ["tests", "-m", "gpu", *PARALLEL], 150),
+            Job("gpu-tests", ["tests", "-m", "gpu", *PARALLEL]),
             Job(
-                "kernel-tests",
-                ["tests/kernels", "tests/pipelines", "-m", "not slow and not gpu", *PARALLEL],
-                90,
+                "kernel-tests", ["tests/kernels", "tests/pipelines", "-m", "not slow and not gpu", *PARALLEL]
             ),
-            Job("kernel", ["bench/test_kernel.py"], 60),
-            Job("der", ["bench/test_step.py", "-k", f"{HEADLINE} and der and fast or bank"], 100),
-            Job("plain", ["bench/test_step.py", "-k", f"{HEADLINE} and none and plain"], 45),
-            Job("tagfex", ["bench/test_step.py", "-k", f"{HEADLINE} and tagfex and fast"], 100),
-            Job("waiting", ["bench/test_step.py", "-k", "fed_by or (cifar100 and second-none-fast)"], 60),
-            Job("settings", ["bench/test_step.py", "-k", "tagfex_at_the_tenth or heads_alone"], 60),
-            Job("loaders", ["bench/test_loaders.py"], 60),
+            Job("kernel", ["bench/test_kernel.py"]),
+            Job("parts", ["bench/test_frozen.py", "bench/test_loaders.py", "bench/test_memory.py"]),
+            steps("plain", "plain and none"),
+            steps("der", "cifar100-der and fast or bank or heads_alone or loader[der]"),
+            steps("tagfex", "cifar100-tagfex and fast or loader[tagfex] or task_with["),
+            steps("imagenet-der", "imagenet1k-der and fast"),
+            steps("imagenet-tagfex", "imagenet1k-tagfex and fast"),
         ],
     ),
 }
@@ -64,7 +70,7 @@ def run_job(job: Job, folder: Path, seconds: float) -> tuple[bool, str]:
     if seconds < 5:
         return False, "not started: out of time"
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *job.arguments]
-    if job.arguments[0].startswith("bench"):
+    if job.is_timed:
         command += [f"--benchmark-json={folder / job.name}.json", "--benchmark-quiet"]
     log = folder / f"{job.name}.log"
     with log.open("w") as output:
@@ -88,11 +94,24 @@ def main() -> int:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     lines, failed = ["| Job | Outcome | |", "|---|---|---|"], []
-    for job in jobs:
-        passed, summary = run_job(job, folder, min(job.seconds, deadline - time.monotonic()))
-        lines.append(f"| {job.name} | {'ok' if passed else '**failed**'} | {summary} |")
-        print(lines[-1], flush=True)
-        failed += [] if passed else [folder / f"{job.name}.log"]
+    os.environ[FOLDER_VARIABLE] = str(folder)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
+    turns, untimed = Turns(folder), sum(not job.is_timed for job in jobs)
+
+    def attempt(job: Job) -> tuple[bool, str]:
+        # Tests that hang must leave the benchmarks their half of the time.
+        return run_job(job, folder, (deadline - time.monotonic()) / (1 if job.is_timed else 2))
+
+    # A GPU sits idle while a job compiles, so there the jobs start together.
+    with ThreadPoolExecutor(len(jobs) if suite == "gpu-check" else 1) as threads:
+        outcomes = [threads.submit(attempt, job) for job in jobs]
+        wait(outcomes[:untimed])
+        turns.leave()
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            passed, summary = outcome.result()
+            lines.append(f"| {job.name} | {'ok' if passed else '**failed**'} | {summary} |")
+            print(lines[-1], flush=True)
+            failed += [] if passed else [folder / f"{job.name}.log"]
     hardware, rows = report.read(folder)
     sections = [f"# {suite}", hardware, "\n".join(lines), report.table(rows)]
     sections += [f"## {log.stem}\n\n```\n{log.read_text()[-6000:]}\n```" for log in failed if log.exists()]

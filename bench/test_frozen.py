@@ -1,6 +1,7 @@
 """The frozen stack, and the alternative of one network with grouped convolutions."""
 
 from copy import deepcopy
+from functools import partial
 
 import pytest
 import torch
@@ -8,15 +9,18 @@ from torch import nn
 
 from cpns.engine.models.backbones import build_extractor
 from cpns.engine.models.frozen import fold_batchnorm
-from workloads import BATCH, DEVICE, configure, forward_flops, random_images
+from cpns.engine.models.pruning import add_masks, compact
+from workloads import BATCH, DEVICE, configure, forward_flops, random_images, replayed
 
 ROWS = BATCH["cifar100"]
 
 
 def measure_stack(measure, runtime, config, extractors, count):
+    """The arithmetic is that of `count` whole extractors."""
     stack, images = runtime.freeze(extractors), random_images(config, ROWS)
     flops = count * ROWS * forward_flops(config)
-    measure(lambda: stack(images, runtime.forward(full_batch=True)), items=ROWS, flops=flops, runtime=runtime)
+    work = partial(stack, images, runtime.forward(full_batch=True))
+    measure(replayed(work) if runtime.cuda_graph else work, items=ROWS, flops=flops, runtime=runtime)
 
 
 @pytest.mark.parametrize(("path", "count"), [("plain", 9), *(("fast", count) for count in range(1, 10))])
@@ -24,6 +28,13 @@ def test_frozen_stack(measure, path, count):
     config, runtime = configure("cifar100", f"runtime={path}")
     extractors = [build_extractor(config.model).to(DEVICE) for _ in range(count)]
     measure_stack(measure, runtime, config, extractors, count)
+
+
+@pytest.mark.parametrize("count", [9])
+def test_pruned_stack(measure, count):
+    config, runtime = configure("cifar100", "method=tagfex_p")
+    masked = [add_masks(build_extractor(config.model), config.method.prune_rate) for _ in range(count)]
+    measure_stack(measure, runtime, config, [compact(extractor).to(DEVICE) for extractor in masked], count=0)
 
 
 @pytest.mark.parametrize("count", [9])

@@ -6,16 +6,18 @@ import pytest
 import torch
 
 from cpns.kernels import cpns_loss
-from workloads import DEVICE, ON_GPU
+from workloads import DEVICE, ON_GPU, replayed
 
 ROWS, WIDTH = 256, 512
 
 
+@pytest.mark.parametrize("launch", ["called", "replayed"])
 @pytest.mark.parametrize("way", ["eager", "compiled", "triton"])
 @pytest.mark.parametrize("classes", [100, 1000])
-def test_cpns_loss(measure, classes, way):
-    if way == "triton" and not ON_GPU:
-        pytest.skip("the interpreter's speed means nothing")
+def test_cpns_loss(measure, classes, way, launch):
+    """Called from Python, its time is mostly the host's. Replayed, as in a run, it is the GPU's alone."""
+    if not ON_GPU and (way == "triton" or launch == "replayed"):
+        pytest.skip("needs a GPU")
     new, activation = classes // 10, torch.bfloat16 if ON_GPU else torch.float32
 
     def leaf(*shape, dtype=torch.float32):
@@ -34,4 +36,5 @@ def test_cpns_loss(measure, classes, way):
         )
         torch.autograd.grad(terms.loss, (features, projected, logits, weight, bias, new_weight))
 
-    measure(work, items=ROWS)
+    run = replayed(work) if launch == "replayed" else work
+    measure(lambda: [run() for _ in range(20)], items=ROWS, steps=20)

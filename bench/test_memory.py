@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from cpns.engine.evaluation import nearest_mean_logits, score
-from cpns.engine.memory import herd, prototypes
+from cpns.engine.herding import herd, prototypes
 from cpns.engine.models.heads import linear
 from cpns.pipelines.scenario import split_into_tasks
 from workloads import DEVICE

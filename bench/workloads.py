@@ -1,9 +1,11 @@
 """The shapes that are measured, and the engine's parts built at those shapes from random data."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from time import perf_counter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cpns.configs.schema import Config
 from cpns.engine import assembly
+from cpns.engine.capture import CapturedStep
+from cpns.engine.compiled import CompiledForward
 from cpns.engine.methods.base import Stage
 from cpns.engine.models.backbones import Extractor, build_extractor
 from cpns.engine.ranks import Ranks
@@ -34,11 +38,29 @@ def synchronise() -> None:
         torch.cuda.synchronize()
 
 
+def replayed(work: Callable[[], Any]) -> Callable[[], Any]:
+    """On a GPU, `work` as a CUDA graph."""
+    if not ON_GPU:
+        return work
+    captured = CapturedStep(work, torch.cuda.Stream(), eager_steps=3)
+    for _ in range(4):
+        captured()
+    return captured
+
+
 def configure(dataset: str, *overrides: str) -> tuple[Config, Runtime]:
     config = load_config([f"+exp={dataset}_der", *overrides])
     runtime = resolve_runtime(config, Ranks(DEVICE), _STEPS_OF_A_PUBLISHED_RUN)
     config.train.batch_size = BATCH[dataset]
+    if runtime.compile:
+        runtime._compiled = _compiled_for(dataset, config.method.name)
     return config, runtime
+
+
+@cache
+def _compiled_for(dataset: str, method: str) -> CompiledForward:
+    """Benchmarks at one shape share their graphs, as the tasks of a run do."""
+    return CompiledForward()
 
 
 def random_images(config: Config, rows: int) -> Tensor:
@@ -84,8 +106,8 @@ def last_stage(config: Config, runtime: Runtime, task_number: int, banked: bool 
     # Random labels at the real rate could overflow, and subnormal or infinite numbers change timings.
     config.train.later.lr = 1e-4
     method = assembly.make_method(config)
-    for task in tasks:
-        method.grow(task)
+    assembly.regrow(method, tasks[:-1], config.seed)
+    method.grow(tasks[-1])
     runtime.place(method)
     stage, size = method.stages(tasks[-1])[-1], config.train.batch_size
     step = TrainStep(method, stage, tasks[-1], runtime, batch_size=size, banked=banked)
