@@ -1,0 +1,153 @@
+"""`cpns cka`: how alike a run's extractors are, layer by layer."""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cpns.engine.analysis import output
+from cpns.engine.analysis.alignment import SMALLEST_BATCH, layer_alignment
+from cpns.engine.analysis.runs import short_names
+from cpns.engine.analysis.table import Cell, Table, printable
+from cpns.engine.assembly import make_scenario
+from cpns.engine.ranks import choose_device
+from cpns.engine.trained import TrainedModel, load_model, stored_config
+from cpns.pipelines.decode import load_picture
+from cpns.pipelines.errors import UserError
+from cpns.pipelines.folders import find_images
+from cpns.pipelines.index import ImageSet
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Alignments = dict[str, NDArray[np.float64]]  # by run: [layers, extractors, extractors]
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="cpns cka", description="Linear CKA between a run's extractors.")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR")
+    parser.add_argument("--data", type=Path, metavar="FOLDER", help="images to use in place of the test set")
+    parser.add_argument("--images", type=int, default=1024, help="how many to draw (default: %(default)s)")
+    parser.add_argument("--batch-size", type=int, default=64)
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    parser.add_argument("--vector", choices=["pdf", "svg"], help="write the figures in this format too")
+    options = parser.parse_intermixed_args(arguments)
+    output.require_extra("matplotlib")
+    if min(options.images, options.batch_size) < SMALLEST_BATCH:
+        raise UserError(f"--images and --batch-size must be {SMALLEST_BATCH} or more.")
+
+    device, alignments = choose_device(options.device), {}
+    for run, name in zip(options.runs, short_names(options.runs), strict=True):
+        model = load_model(run)
+        if len(model.extractors) < 2:
+            raise UserError(
+                f"The model in {run} has one extractor, and CKA compares two. "
+                "Use a run of two tasks or more, by a method that adds extractors."
+            )
+        batches = _batches(model, _images(run, model, options.data), options.images, options.batch_size)
+        extractors = model.to(device).extractors
+        alignments[printable(name)] = layer_alignment(extractors, (b.to(device) for b in batches)).numpy()
+
+    by_layer = _layers_table(alignments)
+    output.write_table(by_layer, options.out)
+    output.write_table(_pairs_table(alignments), options.out)
+    with output.figure_style():
+        for name, figure in (("cka", _layers_chart(alignments)), ("cka-pairs", _pairs_chart(alignments))):
+            for suffix in filter(None, ("png", options.vector)):
+                output.write_figure(figure, options.out / f"{name}.{suffix}")
+    for name, alignment in alignments.items():
+        print(f"{name}, by layer:", *(f"{mean:.3f}" for mean in _of_pairs(alignment).mean(1)))
+    print(printable(f"The figure is {options.out / 'cka.png'}"))
+
+
+def _images(run: Path, model: TrainedModel, folder: Path | None) -> ImageSet:
+    if folder:
+        paths = find_images([folder])
+        return ImageSet(np.zeros(len(paths), np.int64), paths, honour_exif=model.honour_exif)
+    config = stored_config(run)
+    try:
+        test = make_scenario(config).test
+    except UserError as error:
+        error.add_note(f"That is the data of {run}. To use other images, add --data FOLDER.")
+        raise
+    return test.select(np.flatnonzero(test.labels < len(model.classes)))
+
+
+def _batches(model: TrainedModel, images: ImageSet, count: int, batch_size: int) -> Iterator[Tensor]:
+    """Shuffled, alike for all runs: a batch of one class would hide what differs between classes."""
+    if len(images) < SMALLEST_BATCH:
+        raise UserError(
+            f"CKA needs {SMALLEST_BATCH} images or more, and there are {len(images)}. Set --data."
+        )
+    drawn = np.random.default_rng(0).permutation(len(images))[:count]
+    for rows in np.array_split(drawn, max(1, len(drawn) // batch_size)):
+        yield torch.stack([model.preprocess(load_picture(images, row)) for row in rows.tolist()])
+
+
+def _of_pairs(alignment: NDArray[np.float64]) -> NDArray[np.float64]:
+    """[layers, pairs]"""
+    first, second = np.triu_indices(alignment.shape[1], 1)
+    return alignment[:, first, second]
+
+
+def _layers_table(alignments: Alignments) -> Table:
+    records: list[dict[str, Cell]] = [
+        {"Run": name, "Layer": layer, "CKA": pairs.mean(), "Lowest": pairs.min(), "Highest": pairs.max()}
+        for name, alignment in alignments.items()
+        for layer, pairs in enumerate(_of_pairs(alignment), 1)
+    ]
+    return Table("cka", "CKA by layer", records, decimals=3)
+
+
+def _pairs_table(alignments: Alignments) -> Table:
+    records: list[dict[str, Cell]] = [
+        {"Run": name, "Layer": layer, "Older": older + 1, "Newer": newer + 1, "CKA": square[older, newer]}
+        for name, alignment in alignments.items()
+        for layer, square in enumerate(alignment, 1)
+        for older, newer in combinations(range(len(square)), 2)
+    ]
+    return Table("cka-pairs", "CKA of each pair of extractors", records, decimals=3)
+
+
+def _layers_chart(alignments: Alignments) -> "Figure":
+    from matplotlib.figure import Figure
+
+    figure = Figure((6, 3.8 + 0.2 * len(alignments)))
+    axes = figure.subplots()
+    for pairs in map(_of_pairs, alignments.values()):
+        layers = range(1, len(pairs) + 1)
+        (line,) = axes.plot(layers, pairs.mean(1), "o-")
+        axes.fill_between(layers, pairs.min(1), pairs.max(1), color=line.get_color(), alpha=0.12, lw=0)
+    axes.set(xlabel="Layer, from shallow to deep", ylabel="Linear CKA", ylim=(-0.02, 1.02))
+    axes.set_xticks(range(1, max(map(len, alignments.values())) + 1))
+    axes.set_title("Mean and range over all pairs of a run's extractors")
+    figure.legend(axes.lines, list(alignments), loc="outside lower center")
+    return figure
+
+
+def _pairs_chart(alignments: Alignments) -> "Figure":
+    from matplotlib.figure import Figure
+
+    figure = Figure((10, 3.1 * len(alignments)))
+    strips = figure.subfigures(len(alignments), squeeze=False)[:, 0]
+    for strip, (name, alignment) in zip(strips, alignments.items(), strict=True):
+        layers, extractors = sorted({0, len(alignment) // 2, len(alignment) - 1}), alignment.shape[1]
+        extent = (0.5, extractors + 0.5, extractors + 0.5, 0.5)
+        ticks = range(1, extractors + 1, -(-extractors // 11))
+        panels = strip.subplots(1, len(layers), squeeze=False)[0]
+        for axes, layer in zip(panels, layers, strict=True):
+            image = axes.imshow(
+                alignment[layer], "magma", vmin=0, vmax=1, extent=extent, interpolation="none"
+            )
+            axes.set(title=f"Layer {layer + 1}", xlabel="Extractor", xticks=ticks, yticks=ticks)
+            axes.grid(False)
+        strip.colorbar(image, ax=panels, label="Linear CKA")
+        strip.suptitle(name)
+    return figure

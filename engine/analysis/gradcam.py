@@ -1,0 +1,138 @@
+"""`cpns gradcam`: where two runs find their evidence in the same images (Selvaraju et al., 2017)."""
+
+import argparse
+from collections.abc import Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cpns.engine.analysis import output
+from cpns.engine.analysis.labels import shorten
+from cpns.engine.analysis.runs import short_names
+from cpns.engine.analysis.table import printable
+from cpns.engine.models.backbones import pool
+from cpns.engine.models.heads import Classifier
+from cpns.engine.trained import TrainedModel, load_model
+from cpns.pipelines.decode import decode, read_file
+from cpns.pipelines.errors import UserError
+from cpns.pipelines.folders import find_images
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_IMAGES_IN_A_COLUMN = 4
+_MOST_IMAGES = 100
+
+
+class Explanation(NamedTuple):
+    label: int
+    probability: float
+    heat: Tensor  # [h, w], the size of the last feature maps
+
+
+def explain(model: Classifier, image: Tensor, label: int | None, extractor: int | None) -> Explanation:
+    """Grad-CAM of `label`, or else of the predicted class, on the joined maps or on one extractor's.
+
+    The extractors' maps are channels of one layer, so they are summed before the ReLU: what one holds against
+    a class cancels what another holds for it.
+    """
+    with torch.no_grad():
+        maps = [each(image[None]) for each in model.extractors]  # each [1, width, h, w]
+    with torch.enable_grad():
+        logits = model.read(torch.cat([pool(each.requires_grad_()) for each in maps], dim=1))[0]
+        label = int(logits.argmax()) if label is None else label
+        gradients = torch.autograd.grad(logits[label], maps)
+    shares = [
+        torch.einsum("c,chw->hw", pool(gradient)[0], each.detach()[0])
+        for gradient, each in zip(gradients, maps, strict=True)
+    ]
+    heat = torch.stack(shares).sum(0) if extractor is None else shares[extractor]
+    return Explanation(label, logits.softmax(0)[label].item(), heat.relu())
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="cpns gradcam", description="Grad-CAM of two runs, side by side.")
+    parser.add_argument("runs", nargs=2, type=Path, metavar="RUN")
+    parser.add_argument("sources", nargs="+", type=Path, metavar="IMAGE_OR_FOLDER")
+    parser.add_argument("--out", required=True, type=Path, metavar="FILE", help="a .png, .pdf or .svg")
+    parser.add_argument(
+        "--label", metavar="CLASS", help="the class to explain (default: each run's prediction)"
+    )
+    parser.add_argument("--extractor", type=int, metavar="N", help="show the Nth alone; 1 is the oldest")
+    parser.add_argument("--images", type=int, default=8, help="the most to show (default: %(default)s)")
+    options = parser.parse_intermixed_args(arguments)
+    output.require_extra("matplotlib")
+    if options.out.suffix[1:].lower() not in output.FIGURE_FORMATS:
+        raise UserError(f"--out must name a .png, .pdf or .svg file, and is {options.out}.")
+    if not 1 <= options.images <= _MOST_IMAGES:
+        raise UserError(f"--images must be from 1 to {_MOST_IMAGES}.")
+
+    found = find_images(options.sources)
+    # Evenly spread, so that a folder of classes shows more than its first one.
+    paths = [
+        found[index] for index in np.linspace(0, len(found) - 1, min(options.images, len(found)), dtype=int)
+    ]
+    models = [load_model(run) for run in options.runs]
+    for run, model in zip(options.runs, models, strict=True):
+        _check_choices(run, model, options.label, options.extractor)
+    extractor = None if options.extractor is None else options.extractor - 1
+    with output.figure_style():
+        figure = _draw(models, short_names(options.runs), paths, options.label, extractor)
+        output.write_figure(figure, options.out)
+    print(printable(f"{options.out} shows {len(paths)} of {len(found)} images."))
+
+
+def _check_choices(run: Path, model: TrainedModel, label: str | None, extractor: int | None) -> None:
+    if label is not None and label not in model.classes:
+        examples = ", ".join(map(repr, get_close_matches(label, model.classes) or model.classes[:3]))
+        raise UserError(f"The run in {run} has not learnt the class {label!r}. It has {examples}.")
+    if extractor is not None and not 1 <= extractor <= len(model.extractors):
+        raise UserError(f"--extractor must be from 1 to {len(model.extractors)} for the run in {run}.")
+
+
+def _draw(
+    models: Sequence[TrainedModel],
+    names: Sequence[str],
+    paths: Sequence[str],
+    label: str | None,
+    extractor: int | None,
+) -> "Figure":
+    from matplotlib.figure import Figure
+
+    blocks = 1 if len(paths) <= _IMAGES_IN_A_COLUMN else 2
+    lines = -(-len(paths) // blocks)
+    figure = Figure((5.7 * blocks, 0.3 + 2.05 * lines))
+    cells = figure.subplots(lines, 3 * blocks, squeeze=False).reshape(-1, 3)
+    for axes in cells.flat:
+        axes.set(xticks=[], yticks=[], frame_on=False)
+    for (plain, *overlays), path in zip(cells, paths, strict=False):
+        encoded = read_file(path)
+        images = [model.preprocess(decode(encoded, path, model.honour_exif)) for model in models]
+        _show(plain, models[0], images[0], _tail("/".join(Path(path).parts[-2:])))
+        for axes, model, image in zip(overlays, models, images, strict=True):
+            found = explain(model, image, None if label is None else model.classes.index(label), extractor)
+            _show(axes, model, image, f"{shorten(model.classes[found.label], 22)} ({found.probability:.0%})")
+            heat = F.interpolate(found.heat[None, None], image.shape[1:], mode="bilinear")[0, 0].numpy()
+            axes.imshow(heat, "turbo", vmin=0, vmax=heat.max() or 1, alpha=0.45, interpolation="bilinear")
+    for top in cells[:blocks]:
+        for axes, name in zip(top, ["Image", *names], strict=True):
+            axes.set_title(printable(_tail(name)), weight="bold", size=8)
+    return figure
+
+
+def _show(axes: "Axes", model: TrainedModel, image: Tensor, caption: str) -> None:
+    """The crop that the model sees, since the map covers only that."""
+    pixels = image.permute(1, 2, 0) * torch.tensor(model.policy.std) + torch.tensor(model.policy.mean)
+    axes.imshow(pixels.clamp(0, 1).numpy())
+    axes.set_xlabel(printable(caption), size=8)
+
+
+def _tail(name: str, length: int = 28) -> str:
+    """Files and runs differ most at the end of their names."""
+    return name if len(name) <= length else "..." + name[3 - length :]
