@@ -42,7 +42,10 @@ def test_step(measure, dataset, method, task, plugin, path):
 
 
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="these settings act on a GPU only")
-@pytest.mark.parametrize("setting", ["cuda_graph=false", "overlap_frozen=false", "overlap_trained=true"])
+@pytest.mark.parametrize(
+    "setting",
+    ["cuda_graph=false", "frozen_streams=0", "frozen_streams=2", "fuse_frozen=true", "overlap_trained=true"],
+)
 def test_tagfex_at_the_tenth_task_with(measure, setting):
     measure_step(measure, "cifar100", 10, "method=tagfex", f"runtime.{setting}")
 

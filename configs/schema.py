@@ -110,7 +110,8 @@ class RuntimeConfig:
     fold_batchnorm: bool = MISSING
     compile: bool | str = MISSING
     cuda_graph: bool | str = MISSING
-    overlap_frozen: bool = MISSING
+    fuse_frozen: bool = MISSING
+    frozen_streams: int = MISSING
     overlap_trained: bool = MISSING
     kernels: str = MISSING
     optimizer: str = MISSING

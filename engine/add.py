@@ -23,7 +23,7 @@ from cpns.engine.settings import restore_config
 from cpns.engine.trained import finished_checkpoint
 from cpns.pipelines.errors import UserError
 from cpns.pipelines.folders import name_some
-from cpns.pipelines.index import Dataset, ImageSet
+from cpns.pipelines.index import Dataset, ImageSet, composed
 from cpns.pipelines.own_images import load_folder
 from cpns.pipelines.scenario import Scenario, Task
 
@@ -72,7 +72,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _new_classes(dataset: Dataset, known: list[str]) -> list[str]:
-    if repeated := sorted(set(dataset.class_names) & set(known)):
+    if repeated := sorted(set(dataset.class_names) & set(map(composed, known))):
         log.warning("Leaving out the folders of classes that the run knows already: %s", name_some(repeated))
     if len(repeated) == len(dataset.class_names):
         raise UserError(

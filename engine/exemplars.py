@@ -1,5 +1,6 @@
 """Which training images a run keeps from task to task."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import TypedDict
 
@@ -33,7 +34,8 @@ class Memory:
 
     def __init__(self, budget: MemoryConfig, reserved_share: float, scenario: Scenario, seed: int) -> None:
         self._budget, self._reserved_share, self._seed = budget, reserved_share, seed
-        self._members = scenario.train.rows_by_label()
+        # An old class has no image at all when `cpns add` goes on from a method without a memory.
+        self._members = defaultdict(lambda: np.empty(0, np.int64), scenario.train.rows_by_label())
         self.exemplars: list[Ids] = []
         self.reserved: list[Ids] = []
 

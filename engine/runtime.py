@@ -44,7 +44,7 @@ class Runtime:
         elif self.settings.reuse_cpu_memory and platform.libc_ver()[0] == "glibc":
             _keep_freed_memory()
         # These last the whole run, because the allocator keeps each stream's memory apart.
-        self.frozen_stream = torch.cuda.Stream() if on_gpu and self.settings.overlap_frozen else None
+        self.frozen_streams = [torch.cuda.Stream() for _ in range(on_gpu * self.settings.frozen_streams)]
         self.branch_stream = torch.cuda.Stream() if on_gpu and self.settings.overlap_trained else None
         self.capture_stream = torch.cuda.Stream() if self.cuda_graph else None
 
@@ -63,8 +63,14 @@ class Runtime:
         model.to(self.device, memory_format=self.memory_format)  # type: ignore[call-overload]
 
     def freeze(self, extractors: Iterable[nn.Module]) -> FrozenStack:
+        settings = self.settings
+        fuse = settings.fuse_frozen and settings.channels_last and self.device.type == "cuda"
         return FrozenStack(
-            extractors, dtype=self.dtype, memory_format=self.memory_format, fold=self.settings.fold_batchnorm
+            extractors,
+            dtype=self.dtype,
+            memory_format=self.memory_format,
+            fold=settings.fold_batchnorm,
+            fuse=fuse,
         )
 
     def summary(self) -> dict[str, Any]:

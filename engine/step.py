@@ -19,6 +19,7 @@ from cpns.engine.models.frozen import Forward
 from cpns.engine.optimizers import Optimizers
 from cpns.engine.runtime import Runtime
 from cpns.engine.streams import fork
+from cpns.pipelines.plan import rank_slice
 from cpns.pipelines.scenario import Task
 
 
@@ -58,7 +59,8 @@ class TrainStep:
         self._objective: nn.Module = _Objective(stage, self.meter)
         method.eval().requires_grad_(False)
         self._objective.train().requires_grad_(True)
-        self._fixed = runtime.freeze([*([] if banked else stage.frozen), *stage.teachers])
+        fixed = [*([] if banked else stage.frozen), *stage.teachers]
+        self._fixed, self._fixed_count = runtime.freeze(fixed), len(fixed)
         self._frozen_widths = [extractor.width for extractor in stage.frozen]
         self.optimizers = Optimizers(
             [
@@ -116,11 +118,19 @@ class TrainStep:
         self.optimizers.clear_gradients()
         images = images.contiguous(memory_format=runtime.memory_format)
         forward = runtime.forward(full_batch=len(labels) == self._batch_size)
-        join_fixed = fork(runtime.frozen_stream, partial(self._fixed, images, forward))
+        streams: Sequence[torch.cuda.Stream | None] = [*runtime.frozen_streams] or [None]
+        joins = [
+            fork(
+                stream,
+                partial(self._fixed, images, forward, rank_slice(self._fixed_count, lane, len(streams))),
+            )
+            for lane, stream in enumerate(streams)
+        ]
 
         @cache
         def await_fixed() -> tuple[list[Tensor], list[Tensor]]:
-            features = [*([] if banked is None else banked.split(self._frozen_widths, dim=1)), *join_fixed()]
+            features = [] if banked is None else list(banked.split(self._frozen_widths, dim=1))
+            features += [each for join in joins for each in join()]
             return features[: len(self._frozen_widths)], features[len(self._frozen_widths) :]
 
         batch = Batch(

@@ -46,7 +46,7 @@ _POSITIVE = (
 _NOT_NEGATIVE = (
     *("*seed", "*.weight_decay", "*.milestones", "*_weight", "memory.*", "data.workers", "bank.views"),
     *("train.min_tail", "run.profile_steps", "plugin.lam", "plugin.gamma", "plugin.beta"),
-    *("plugin.weight", "method.margin", "run.save_every"),
+    *("plugin.weight", "method.margin", "run.save_every", "runtime.frozen_streams"),
 )
 _BELOW_ONE = (
     *("data.validation", "*.momentum", "method.prune_rate", "method.reserved_share"),

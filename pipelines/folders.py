@@ -83,11 +83,14 @@ def _is_image(entry: os.DirEntry[str]) -> bool:
     return False
 
 
-def image_files(folder: str | Path) -> list[str]:
-    """The sorted names, relative to `folder`, of the images in and below it. None of them is empty."""
+def image_files(folder: str | Path, refuse_empty: bool = True) -> list[str]:
+    """The sorted names, relative to `folder`, of the images in and below it."""
     # A link from a class folder to the one above it would bring in the images of every other class.
     above = {os.path.realpath(parent) for parent in Path(os.path.abspath(folder)).parents}
-    return sorted(_walk(str(folder), "", frozenset(above - {os.path.realpath(folder)})))
+    names = sorted(_walk(str(folder), "", frozenset(above - {os.path.realpath(folder)})))
+    for name in names if refuse_empty else []:
+        require_content(os.path.join(folder, name))
+    return names
 
 
 def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
@@ -98,7 +101,6 @@ def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
         if _is_folder(entry):
             yield from _walk(entry.path, f"{prefix}{entry.name}/", ancestors | {real_folder})
         elif _is_image(entry):
-            require_content(entry.path)
             yield prefix + entry.name
 
 
@@ -107,7 +109,9 @@ def find_images(paths: Sequence[Path]) -> list[str]:
     found: list[str] = []
     for path in map(str, paths):
         if os.path.isdir(path):
-            names = image_files(path)
+            names = image_files(
+                path, refuse_empty=False
+            )  # one such file must not cost the others their answers
             if not names:
                 raise UserError(f"The folder {path} holds no images. Name image files, or a folder of them.")
             found += (os.path.join(path, name) for name in names)

@@ -4,7 +4,8 @@ channels_last: true
 fold_batchnorm: true
 compile: auto
 cuda_graph: auto
-overlap_frozen: true
+fuse_frozen: false
+frozen_streams: 1
 overlap_trained: false
 kernels: auto
 optimizer: fused

@@ -4,7 +4,8 @@ channels_last: false
 fold_batchnorm: false
 compile: false
 cuda_graph: false
-overlap_frozen: false
+fuse_frozen: false
+frozen_streams: 0
 overlap_trained: false
 kernels: torch
 optimizer: plain

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from cpns.engine.models.backbones import ConvNorm, pool
+from cpns.engine.models.fused import FusedExtractor, fuse_epilogues
 
 Forward = Callable[[nn.Module, Tensor], Tensor]
 
@@ -35,6 +36,7 @@ class FrozenStack:
         dtype: torch.dtype,
         memory_format: torch.memory_format,
         fold: bool,
+        fuse: bool = False,
     ) -> None:
         self._dtype, self._memory_format = dtype, memory_format
         self._copies = []
@@ -42,13 +44,21 @@ class FrozenStack:
             copy = deepcopy(extractor).eval()
             if fold:
                 fold_batchnorm(copy)  # before the cast, so that each weight is rounded once
+            if fuse:
+                copy = fuse_epilogues(copy)
             copy.to(dtype=dtype, memory_format=memory_format)  # type: ignore[call-overload]
             self._copies.append(copy.requires_grad_(False))
 
     @torch.no_grad()
-    def __call__(self, images: Tensor, forward: Forward = nn.Module.__call__) -> list[Tensor]:
-        """Each extractor's pooled features, [B, width]."""
-        if not self._copies:
+    def __call__(
+        self, images: Tensor, forward: Forward = nn.Module.__call__, part: slice = slice(None)
+    ) -> list[Tensor]:
+        """The pooled features, [B, width], of each extractor or of `part` of them."""
+        if not self._copies[part]:
             return []
         images = images.to(self._dtype, memory_format=self._memory_format)
-        return [pool(forward(copy, images)) for copy in self._copies]
+        # A fused extractor leaves the compiler nothing to do.
+        return [
+            pool(copy(images) if isinstance(copy, FusedExtractor) else forward(copy, images))
+            for copy in self._copies[part]
+        ]

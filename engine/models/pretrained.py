@@ -17,11 +17,11 @@ class TimmBackbone(nn.Module):
         except ModuleNotFoundError as error:
             raise UserError(f"model.backbone=timm/{name} needs timm: pip install timm") from error
         try:
-            self.model: Any = timm.create_model(name, fetch_weights, features_only=True, out_indices=(-1,))
+            model: Any = timm.create_model(name, fetch_weights, features_only=True, out_indices=(-1,))
         except Exception as error:  # an unknown name, or any of the ways in which a download fails
             reason = str(error).strip().partition("\n")[0]
             raise UserError(f"Cannot get the backbone timm/{name}: {reason}") from error
-        (self.width,) = self.model.feature_info.channels()
+        self.model, (self.width,) = model, model.feature_info.channels()
 
     def forward(self, images: Tensor) -> Tensor:
         (feature_map,) = self.model(images)

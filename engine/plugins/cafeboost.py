@@ -48,7 +48,7 @@ class Debias(nn.Module):
 
 class CafeBoost(Plugin):
     host: SingleBackbone
-    host_type = SingleBackbone  # type: ignore[type-abstract]
+    host_type = SingleBackbone
 
     def __init__(
         self,

@@ -18,7 +18,7 @@ from cpns.pipelines.scenario import Task
 
 class Cpns(Plugin):
     host: Expanding
-    host_type = Expanding  # type: ignore[type-abstract]
+    host_type = Expanding
 
     def __init__(
         self,
