@@ -23,7 +23,7 @@ _LATEX = str.maketrans(
     # After the end of a line, these two would be read as arguments of \\.
     | {"[": "{[}", "*": "{*}"}
 )
-_LONGEST_UNWRAPPED = 40
+_LONGEST_UNWRAPPED = 70
 
 
 @dataclass(frozen=True)
@@ -77,23 +77,24 @@ class Table:
     def as_latex(self) -> str:
         header, *body = (" & ".join(line) + r" \\" for line in self._lines(_latex))
         lines = [
-            r"% Needs \usepackage{booktabs}.",
+            r"% Needs \usepackage{booktabs,graphicx}. A table wider than the line is scaled to fit.",
+            r"\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{{''.join(map(self._latex_column, self.columns))}}}",
-            *(r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"),
+            *(r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}}"),
             *(rf"\par{{\footnotesize\raggedright {_latex(printable(note))}\par}}" for note in self.notes),
         ]
         return "\n".join(lines) + "\n"
 
     def _lines(self, escape: Callable[[str], str]) -> list[list[str]]:
         columns = self.columns
-        body = [[record[name] for name in columns] for record in self.records]
-        return [[escape(self.text(cell)) for cell in line] for line in [columns, *body]]
+        body = [[self.text(record[name]) for name in columns] for record in self.records]
+        return [list(map(escape, line)) for line in [columns, *body]]
 
     def _latex_column(self, name: str) -> str:
         if not self.holds(name, str):
             return "r"
         longest = max(len(self.text(record[name])) for record in self.records)
-        return "l" if longest <= _LONGEST_UNWRAPPED else r"p{0.35\linewidth}"
+        return "l" if longest <= _LONGEST_UNWRAPPED else r"p{0.75\linewidth}"
 
 
 def printable(text: str) -> str:

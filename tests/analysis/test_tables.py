@@ -32,7 +32,7 @@ def test_markdown_holds_no_markup():
 
 
 def test_latex_holds_no_markup():
-    cells = [line.removesuffix(r" & -1.50 $\pm$ 0.25 \\") for line in TABLE.as_latex().splitlines()[5:10]]
+    cells = [line.removesuffix(r" & -1.50 $\pm$ 0.25 \\") for line in TABLE.as_latex().splitlines()[6:11]]
     assert cells == [
         r"\textless{}b\textgreater{}=1+1 \& 50\%\_x",
         "=1+1",
@@ -44,7 +44,7 @@ def test_latex_holds_no_markup():
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 def test_latex_compiles(tmp_path):
-    start = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
+    start = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
     (tmp_path / "t.tex").write_text(f"{start}\n{TABLE.as_latex()}\\end{{document}}", encoding="utf-8")
     command = ["pdflatex", "-draftmode", "-interaction=nonstopmode", "t.tex"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
