@@ -26,6 +26,8 @@ BATCHES = {
 def one_step(ranks, labels, name="tagfex", plugin="cpns"):
     sizes = (8,) if plugin == "cwd" else (3, 2, 3)  # CwD acts in the first task alone
     method, step = make_step(f"method={name}", f"plugin={plugin}", sizes=sizes, ranks=ranks, double=True)
+    if not method.keeps_exemplars:
+        labels = [max(label, 5) for label in labels]
     method.eval()  # BatchNorm's batch statistics are per rank by design
     images = random_images(1 + name.startswith("tagfex"), len(labels), dtype=torch.float64)
     step(images[:, rank_slice(len(labels), ranks.rank, ranks.count)].flatten(0, 1), torch.tensor(labels))
