@@ -15,6 +15,7 @@ data:
   validation: 0
 augment:
   fill: 0
+  min_area: 0.08
   strong: false
 scenario:
   order: shuffled
@@ -32,6 +33,7 @@ train:
   rebalance: published
   prior_weight: 1
   min_tail: 0
+  min_steps: 0
   epoch_scale: 1
   first: {epochs: 200, lr: 0.1, milestones: [60, 120, 170], weight_decay: 5e-4}
   later: {epochs: 170, lr: 0.1, milestones: [80, 120, 150], weight_decay: 2e-4}

@@ -41,6 +41,7 @@ class AugmentConfig:
     crop: str = MISSING
     padding: int = MISSING
     fill: int = MISSING
+    min_area: float = MISSING
     flip: bool = MISSING
     brightness: float = MISSING
     strong: bool = MISSING
@@ -86,6 +87,7 @@ class TrainConfig:
     min_tail: int = MISSING
     clip_norm: float | None = None
     epoch_scale: float = MISSING
+    min_steps: int = MISSING
     max_steps: int | None = None
 
 

@@ -69,6 +69,7 @@ def make_policy(config: Config) -> Policy:
         crop=augment.crop,
         padding=augment.padding,
         fill=augment.fill,
+        min_area=augment.min_area,
         flip=augment.flip,
         brightness=augment.brightness,
         autoaugment=augment.autoaugment if augment.strong else "none",

@@ -82,7 +82,7 @@ class Learner:
     def _train(self, task: Task, start: Progress) -> None:
         config, bank, bank_age = self.config, None, 0
         for index, stage in enumerate(self.method.stages(task)):
-            stage = replace(stage, epochs=scaled_epochs(config, stage.epochs))
+            stage = replace(stage, epochs=self._epochs(task, stage))
             plan = self._plan(task, index, stage)
             done = plan.steps if index < start["stage"] else start["step"] if index == start["stage"] else 0
             banked = bool(config.bank.views and stage.frozen)
@@ -97,6 +97,12 @@ class Learner:
                 with torch.no_grad():
                     stage.prepare(self._task_data(task))
             self._train_stage(task, index, stage, plan, start if done else None, bank if banked else None)
+
+    def _epochs(self, task: Task, stage: Stage) -> int:
+        settings, images = self.config.train, len(self.memory.stage_ids(task, stage.data))
+        return scaled_epochs(
+            self.config, max(stage.epochs, settings.min_steps // -(-images // settings.batch_size))
+        )
 
     def _plan(self, task: Task, index: int, stage: Stage) -> StagePlan:
         return StagePlan(

@@ -45,7 +45,7 @@ _POSITIVE = (
 )
 _NOT_NEGATIVE = (
     *("*seed", "*.weight_decay", "*.milestones", "*_weight", "memory.*", "data.workers", "bank.views"),
-    *("train.min_tail", "run.profile_steps", "plugin.lam", "plugin.gamma", "plugin.beta"),
+    *("train.min_*", "run.profile_steps", "plugin.lam", "plugin.gamma", "plugin.beta"),
     *("plugin.weight", "method.margin", "run.save_every", "runtime.frozen_streams"),
 )
 _BELOW_ONE = (

@@ -109,7 +109,8 @@ def prepare(images: ImageSet, request: Request, policy: Policy, trust_jpegs: boo
             scales = shapes / windows[:, :2]
             starts, ends = windows[:, 2:] * scales, (windows[:, 2:] + size) * scales
         else:
-            corners, extents = np.split(draw_crop_boxes(shapes, request.view_seeds[view]), 2, axis=1)
+            boxes = draw_crop_boxes(shapes, request.view_seeds[view], policy.min_area)
+            corners, extents = np.split(boxes, 2, axis=1)
             starts, ends = np.zeros(shapes.shape), extents
         feed[f"corner{view}"] = np.where(cropped, [view * size, 0], corners).astype(np.int32)
         feed[f"extent{view}"] = np.where(cropped, size, extents).astype(np.int32)

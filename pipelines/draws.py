@@ -19,7 +19,6 @@ _SUB_POLICY, _APPLY, _SIGN = 6, slice(7, 9), slice(9, 11)
 _EDIT_COUNTERS = range(11)
 _CROP_COUNTERS = range(11, 33)  # ten areas, ten aspects, top and left
 
-_AREA = (0.08, 1.0)
 _WIDEST_ASPECT = 4 / 3
 
 
@@ -70,14 +69,16 @@ def _draw_autoaugment(
     return ops[chosen] * applied, np.where(applied, signed, 0.0)
 
 
-def draw_crop_boxes(shapes: NDArray[np.int64], seeds: NDArray[np.uint64]) -> NDArray[np.int64]:
+def draw_crop_boxes(
+    shapes: NDArray[np.int64], seeds: NDArray[np.uint64], min_area: float
+) -> NDArray[np.int64]:
     """Top, left, height and width [n, 4] in images of `shapes` [n, 2] (height, width).
 
     The distribution is that of torchvision's RandomResizedCrop: the first of ten proposals that fits,
     else the largest central box of an allowed aspect.
     """
     area_draws, aspect_draws, corner_draws = np.split(_uniforms(seeds, _CROP_COUNTERS), [10, 20], axis=1)
-    areas = shapes.prod(axis=1, keepdims=True) * (_AREA[0] + (_AREA[1] - _AREA[0]) * area_draws)
+    areas = shapes.prod(axis=1, keepdims=True) * (min_area + (1 - min_area) * area_draws)
     aspects = np.exp(math.log(_WIDEST_ASPECT) * (2 * aspect_draws - 1))
     proposals = np.rint(np.sqrt(np.stack([areas / aspects, areas * aspects], axis=2)))  # [n, 10, 2]
     fits = ((proposals >= 1) & (proposals <= shapes[:, None])).all(axis=2)

@@ -89,7 +89,7 @@ def crop_views(picture: Image.Image, policy: Policy, seeds: NDArray[np.uint64] |
         return [picture] * (1 if seeds is None else len(seeds))
     if seeds is None:
         return [_central_crop(picture, policy)]
-    boxes = draw_crop_boxes(np.tile([picture.height, picture.width], (len(seeds), 1)), seeds)
+    boxes = draw_crop_boxes(np.tile([picture.height, picture.width], (len(seeds), 1)), seeds, policy.min_area)
     return [
         picture.crop((left, top, left + width, top + height)).resize((size, size), _BILINEAR)
         for top, left, height, width in boxes.tolist()

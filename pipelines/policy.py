@@ -19,6 +19,7 @@ class Policy:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     fill: int = 0  # the grey level of the padding
+    min_area: float = 0.08  # the smallest share of an image that a "resized" crop covers
 
     def __post_init__(self) -> None:
         tables = ("none", *SUB_POLICIES)
@@ -27,6 +28,7 @@ class Policy:
             "crop": (self.crop in ("pad", "resized"), "pad or resized"),
             "padding": (self.padding >= 0, "0 or more"),
             "fill": (0 <= self.fill <= 255, "from 0 to 255"),
+            "min_area": (0 < self.min_area <= 1, "above 0 and at most 1"),
             "brightness": (0 <= self.brightness <= 1, "from 0 to 1"),
             "autoaugment": (self.autoaugment in tables, f"one of {', '.join(tables)}"),
             "cutout": (self.cutout >= 0, "0 or more"),

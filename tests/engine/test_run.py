@@ -135,6 +135,19 @@ def test_loaders_take_a_batch_that_a_long_tail_has_joined(tmp_path, loader):
     assert len(logged(tmp_path)["accuracy/during_training"]) == 3  # about 290 images in one step an epoch
 
 
+def test_a_stage_with_few_images_gets_more_epochs(tmp_path):
+    """About 290 images make 3 steps an epoch: 2 epochs are raised to 4, and 5 stay."""
+    for epochs, steps in ((2, 12), (5, 15)):
+        settings = (
+            "train.batch_size=100",
+            "train.max_steps=null",
+            "scenario.max_tasks=1",
+            "train.min_steps=12",
+        )
+        train(tmp_path / str(epochs), *settings, f"train.first.epochs={epochs}")
+        assert checkpoint_of(tmp_path / str(epochs))["history"][0]["steps"] == steps
+
+
 def test_old_classes_keep_the_front_of_their_lists(tmp_path):
     train(tmp_path, "scenario.max_tasks=1")
     first = exemplars_of(tmp_path)

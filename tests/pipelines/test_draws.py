@@ -65,12 +65,17 @@ def test_augmentations_that_are_off_do_nothing():
     assert (edits.brightness == 1).all() and (edits.cutout[:, :2] == edits.cutout[:, 2:]).all()
 
 
-@pytest.mark.parametrize("shape", [(375, 500), (400, 60), (5, 300), (3, 3)])
-def test_crop_boxes_are_distributed_as_torchvisions(shape):
+@pytest.mark.parametrize(
+    ("shape", "min_area"),
+    [((375, 500), 0.08), ((375, 500), 0.5), ((400, 60), 0.08), ((5, 300), 0.08), ((3, 3), 0.08)],
+)
+def test_crop_boxes_are_distributed_as_torchvisions(shape, min_area):
     torch.manual_seed(0)
     image = torch.empty(3, *shape)
-    theirs = np.array([RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(2000)])
-    ours = draw_crop_boxes(np.tile(shape, (20_000, 1)), SEEDS[:20_000])
+    theirs = np.array(
+        [RandomResizedCrop.get_params(image, (min_area, 1), (3 / 4, 4 / 3)) for _ in range(2000)]
+    )
+    ours = draw_crop_boxes(np.tile(shape, (20_000, 1)), SEEDS[:20_000], min_area)
     assert (ours[:, :2] >= 0).all() and (ours[:, :2] + ours[:, 2:] <= shape).all()
 
     def statistics(boxes):

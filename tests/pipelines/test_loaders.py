@@ -140,7 +140,7 @@ def test_the_reference_crops_as_torchvisions_transforms_do(photos):
     np.testing.assert_allclose(load("torchvision", RESIZED, photos), expected, atol=EXACT)
 
     training = request(range(len(photos)), views=1)
-    boxes = draw_crop_boxes(np.array([image.size[::-1] for image in pictures]), training.view_seeds[0])
+    boxes = draw_crop_boxes(np.array([image.size[::-1] for image in pictures]), training.view_seeds[0], 0.08)
     crop = transforms.functional.resized_crop
     expected = np.stack([crop(image, *box, [56, 56]) for image, box in zip(pictures, boxes, strict=True)])
     crop_only = replace(RESIZED, flip=False, brightness=0)
