@@ -2,16 +2,19 @@
 
 import argparse
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
 from cpns.configs.schema import Config
+from cpns.engine.assembly import make_policy
 from cpns.engine.checkpoint import Checkpoint, finished_tasks
 from cpns.engine.cli import exit_status
 from cpns.engine.exemplars import StoredMemory
@@ -19,12 +22,14 @@ from cpns.engine.kept_images import unpack_images
 from cpns.engine.ranks import join_ranks
 from cpns.engine.run import run
 from cpns.engine.run_folder import RunFolder
-from cpns.engine.settings import restore_config
+from cpns.engine.settings import require_outside, restore_config
 from cpns.engine.trained import finished_checkpoint
+from cpns.pipelines.decode import load_picture
 from cpns.pipelines.errors import UserError
 from cpns.pipelines.folders import name_some
 from cpns.pipelines.index import Dataset, ImageSet, composed
 from cpns.pipelines.own_images import load_folder
+from cpns.pipelines.pillow_views import central_crop
 from cpns.pipelines.scenario import Scenario, Task
 
 log = logging.getLogger("cpns")
@@ -46,8 +51,8 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("settings", nargs="*", metavar="key=value", help="as for `cpns train`")
     options = parser.parse_intermixed_args(arguments)
     source, out = RunFolder(options.run), RunFolder(options.out)
-    if out.path.resolve().is_relative_to(source.path.resolve()):
-        raise UserError(f"--out must lie outside {source.path}, which stays as it is.")
+    for untouched in (source.path, options.data):
+        require_outside(out.path, untouched, "--out")
     for setting in options.settings:
         if not setting.startswith(_CHANGEABLE):
             raise UserError(f"cpns add cannot set {setting!r}. It can set {', '.join(_CHANGEABLE)}")
@@ -63,6 +68,9 @@ def main(arguments: Sequence[str]) -> None:
 
     with TemporaryDirectory() as scratch, join_ranks(config.runtime.device) as ranks:
         kept = unpack_images(source.kept_images, checkpoint["classes"], Path(scratch))
+        if config.augment.crop == "pad":
+            train, test = (_fitted(split, config, scratch) for split in (dataset.train, dataset.test))
+            dataset = Dataset(dataset.class_names, train, test)
         scenario = _extended_scenario(checkpoint, kept, dataset, new_names, config)
         checkpoint["memory"] = _memory_of(kept)
         results = run(config, ranks, scenario, checkpoint)
@@ -79,6 +87,15 @@ def _new_classes(dataset: Dataset, known: list[str]) -> list[str]:
             "The folder has no new class. To retrain a known one, use `cpns train` on all the images."
         )
     return [name for name in dataset.class_names if name not in repeated]
+
+
+def _fitted(images: ImageSet, config: Config, scratch: str) -> ImageSet:
+    """For a model of small images of one size: copies that are cut down to it, as `predict` cuts them."""
+    folder, policy = mkdtemp(dir=scratch), make_policy(config)
+    paths = [os.path.join(folder, f"{row}.png") for row in range(len(images))]
+    for row, path in enumerate(paths):
+        Image.fromarray(np.asarray(central_crop(load_picture(images, row), policy))).save(path)
+    return ImageSet(images.labels, paths)
 
 
 def _extended_scenario(

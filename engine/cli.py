@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import multiprocessing
 import os
 import signal
 import sys
@@ -46,6 +47,9 @@ def exit_status(command: Callable[[], None]) -> int:
         print(f"error: {error}", *getattr(error, "__notes__", []), sep="\n", file=sys.stderr)
         return 1
     except Stopped as stop:
+        # A loader that was stopped while starting leaves workers, which Python would wait for at exit.
+        for worker in multiprocessing.active_children():
+            worker.kill()
         print("Stopped. The same command goes on from here.", file=sys.stderr)
         return 128 + stop.number
     except KeyboardInterrupt:

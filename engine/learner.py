@@ -1,5 +1,6 @@
 """One task from start to end: grow, train each stage, herd, evaluate."""
 
+import math
 import time
 from contextlib import closing
 from dataclasses import replace
@@ -82,7 +83,9 @@ class Learner:
     def _train(self, task: Task, start: Progress) -> None:
         config, bank, bank_age = self.config, None, 0
         for index, stage in enumerate(self.method.stages(task)):
-            stage = replace(stage, epochs=self._epochs(task, stage))
+            if not (size := len(self.memory.stage_ids(task, stage.data))):
+                continue  # no class had an image to spare for reserving
+            stage = replace(stage, epochs=self._epochs(size, stage))
             plan = self._plan(task, index, stage)
             done = plan.steps if index < start["stage"] else start["step"] if index == start["stage"] else 0
             banked = bool(config.bank.views and stage.frozen)
@@ -98,11 +101,10 @@ class Learner:
                     stage.prepare(self._task_data(task))
             self._train_stage(task, index, stage, plan, start if done else None, bank if banked else None)
 
-    def _epochs(self, task: Task, stage: Stage) -> int:
-        settings, images = self.config.train, len(self.memory.stage_ids(task, stage.data))
-        return scaled_epochs(
-            self.config, max(stage.epochs, settings.min_steps // -(-images // settings.batch_size))
-        )
+    def _epochs(self, images: int, stage: Stage) -> int:
+        settings = self.config.train
+        for_min_steps = math.ceil(settings.min_steps / max(1, images // settings.batch_size))
+        return scaled_epochs(self.config, max(stage.epochs, for_min_steps))
 
     def _plan(self, task: Task, index: int, stage: Stage) -> StagePlan:
         return StagePlan(

@@ -91,11 +91,11 @@ class _Run:
             state = checkpoint or self.inherited
             if state is None and config.model.backbone.startswith(TIMM_PREFIX):
                 self.method = assembly.make_method(config, fetch_weights=True)
-            if ranks.is_main:
-                self.folder.write_config(config)
             monitor = stack.enter_context(
                 closing(Monitor(config.run, self.folder.path, ranks, _steps(state)))
             )
+            if ranks.is_main:
+                self.folder.write_config(config)
             saver = stack.enter_context(
                 closing(Saver(self._write, config.run.save_every, ranks, self.signals))
             )

@@ -32,6 +32,12 @@ class RunFolder:
     @contextmanager
     def claim(self) -> Iterator[None]:
         lock = FileLock(self.path / ".lock")
+        if not self._checkpoints.is_dir() or not (
+            self._oldest_first() or (self.path / "tensorboard").is_dir()
+        ):
+            for name in ("config.yaml", "results.json", self.kept_images.name):
+                if (self.path / name).exists():
+                    raise UserError(f"{self.path} holds a {name} that is no run's. Use another folder.")
         try:
             self._checkpoints.mkdir(parents=True, exist_ok=True)
             lock.acquire(timeout=0)
@@ -75,6 +81,10 @@ class RunFolder:
             if checkpoint := read_checkpoint(path):
                 return checkpoint
             log.warning("%s is damaged, so what was learnt since the checkpoint before it is lost.", path)
+        if paths and paths != self._oldest_first():
+            raise UserError(
+                f"The model in {self.path} is damaged. Run its training command again to repair it."
+            )
         if paths:
             raise UserError(
                 f"No checkpoint in {self._checkpoints} can be read. Move them away to start anew."

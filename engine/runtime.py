@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from cpns.configs.schema import Config, RuntimeConfig
+from cpns.configs.schema import TIMM_PREFIX, Config, RuntimeConfig
 from cpns.engine.compiled import CompiledForward
 from cpns.engine.models.frozen import Forward, FrozenStack
 from cpns.engine.optimizers import apex_fused_sgd
@@ -95,6 +95,8 @@ def resolve_runtime(config: Config, ranks: Ranks, planned_steps: int, capturable
         apex_fused_sgd(ranks.device)
     if settings.sync_batchnorm and ranks.count > 1 and ranks.device.type != "cuda":
         raise UserError("runtime.sync_batchnorm=true needs GPUs: PyTorch has no SyncBatchNorm for CPUs.")
+    if settings.sync_batchnorm and config.model.backbone.startswith(TIMM_PREFIX):
+        raise UserError("runtime.sync_batchnorm=true would drop the activations inside timm's norm layers.")
     precision, why_precision = _precision(settings.precision, ranks.device)
     kernel, why_kernel = _loss_kernel(config, ranks.device)
     compiled, why_compiled = _compile(config, ranks.device, precision, planned_steps)

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from difflib import get_close_matches
+from importlib.resources import files
+from pathlib import Path
 from typing import Any, cast
 
 import yaml
@@ -47,7 +49,14 @@ def load_config(overrides: Sequence[str]) -> Config:
         )
     if config.run.dir is None:
         config.run.dir = f"runs/{_run_name(config, given['exp'])}"
+    if config.data.dataset == "folder":  # where the run would be taken for a class
+        require_outside(config.run.dir, str(config.data.root), "run.dir")
     return config
+
+
+def require_outside(run: str | Path, folder: str | Path, setting: str) -> None:
+    if Path(run).expanduser().resolve().is_relative_to(Path(folder).expanduser().resolve()):
+        raise UserError(f"The run's folder, {run}, must lie outside {folder}. Set {setting}.")
 
 
 def restore_config(stored: dict[str, Any], overrides: Sequence[str] = ()) -> Config:
@@ -57,20 +66,21 @@ def restore_config(stored: dict[str, Any], overrides: Sequence[str] = ()) -> Con
     OmegaConf would read a `${` in it.
     """
     given = dict(map(_key_and_value, overrides))
-    defaults = asdict(
-        load_config(["+exp=demo", *(f"runtime={given[key]}" for key in given if key == "runtime")])
-    )
-    tree = stored | {"runtime": defaults["runtime"], "run": stored["run"] | {"dir": None}}
+    # Not through Hydra, which the caller of `load` may be using itself.
+    if (path := given.pop("runtime", "fast")) not in presets.options("runtime"):
+        raise UserError(f"Unknown runtime {path!r}. Choose from {', '.join(presets.options('runtime'))}.")
+    runtime = yaml.safe_load((files("cpns.configs") / "runtime" / f"{path}.yaml").read_bytes())
+    tree = stored | {"runtime": runtime, "run": stored["run"] | {"dir": None}}
     tree["data"] = stored["data"] | {"root": None, "loader": "auto", "workers": None}
     tree["scenario"] = stored["scenario"] | {"classes": None, "order": "native"}
     keys = flatten(tree)
-    for key in given.keys() - keys.keys() - {"runtime"}:
+    for key in given.keys() - keys.keys():
         raise UserError(f"Unknown setting {key!r}.{_suggest(key, list(keys))}")
     try:
-        changes = OmegaConf.from_dotlist([f"{key}={given[key]}" for key in given if key != "runtime"])
+        changed = OmegaConf.merge(tree, OmegaConf.from_dotlist([f"{key}={given[key]}" for key in given]))
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(f"Cannot read the settings: {str(error).splitlines()[0]}") from error
-    return _typed(cast(DictConfig, OmegaConf.merge(tree, changes)), given)
+    return _typed(cast(DictConfig, changed), given)
 
 
 def recipe(settings: dict[str, Any]) -> dict[str, Any]:

@@ -59,7 +59,7 @@ def _apply_edits(view: Image.Image, edits: Edits, row: int) -> Image.Image:
     return view
 
 
-def _central_crop(picture: Image.Image, policy: Policy) -> Image.Image:
+def central_crop(picture: Image.Image, policy: Policy) -> Image.Image:
     size = policy.size
     height, width, top, left = policy.evaluation_window(picture.height, picture.width)
     if max(height, width) <= _LONGEST_RESIZE * size:
@@ -77,7 +77,7 @@ def evaluation_tensor(picture: Image.Image, policy: Policy, honour_exif: bool) -
     """
     with naming_faults(str(getattr(picture, "filename", "") or "in memory")):
         picture = rgb_picture(picture, honour_exif)
-    scaled = torch.from_numpy(np.array(_central_crop(picture, policy))).float().div_(255)
+    scaled = torch.from_numpy(np.array(central_crop(picture, policy))).float().div_(255)
     mean, std = torch.tensor([policy.mean, policy.std], dtype=torch.float32)
     return scaled.sub_(mean).div_(std).permute(2, 0, 1).contiguous()
 
@@ -88,7 +88,7 @@ def crop_views(picture: Image.Image, policy: Policy, seeds: NDArray[np.uint64] |
     if policy.crop == "pad":
         return [picture] * (1 if seeds is None else len(seeds))
     if seeds is None:
-        return [_central_crop(picture, policy)]
+        return [central_crop(picture, policy)]
     boxes = draw_crop_boxes(np.tile([picture.height, picture.width], (len(seeds), 1)), seeds, policy.min_area)
     return [
         picture.crop((left, top, left + width, top + height)).resize((size, size), _BILINEAR)

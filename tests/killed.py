@@ -1,8 +1,9 @@
 """`cpns train` with a signal for one rank: `killed.py SIGNAL RANK MOMENT DELAY SETTINGS...`.
 
-A moment is `write`, `herding` or a stage's name. The signal comes DELAY seconds after it is first reached.
+A moment is `write`, `workers`, `herding` or a stage's name. The signal follows it by DELAY seconds.
 """
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -16,7 +17,8 @@ name, rank, moment, delay, *settings = sys.argv[1:]
 
 def send():
     print(f"sending {name}", flush=True)
-    os.kill(os.getpid(), signal.Signals[name])
+    # Ctrl-C and SLURM reach the loader's workers too.
+    (os.kill if name == "SIGKILL" else os.killpg)(os.getpid(), signal.Signals[name])
 
 
 def trap(owner, function, reached):
@@ -40,6 +42,9 @@ def die_with_half_a_checkpoint(descriptor):
 if os.environ.get("RANK", "0") == rank:
     if moment == "write":
         os.fsync = die_with_half_a_checkpoint
+    elif moment == "workers":
+        start = multiprocessing.Process.start
+        multiprocessing.Process.start = lambda worker: (start(worker), time.sleep(float(delay)), send())
     elif moment == "herding":
         trap(exemplars.Memory, "update", lambda *_: True)
     else:

@@ -3,12 +3,14 @@
 defaults:
   - override /dataset: folder
 scenario: {order: native}
+augment: {min_area: 0.5}
 memory: {total: null, per_class: 20}
 model: {backbone: timm/resnet18.a1_in1k}
 train:
   batch_size: 32
   min_tail: 16
   rebalance: prior
-  first: {epochs: 10, lr: 0.02, decay: cosine_by_step, milestones: [], weight_decay: 1e-4}
-  later: {epochs: 10, lr: 0.02, decay: cosine_by_step, milestones: [], weight_decay: 1e-4}
+  min_steps: 100
+  first: {epochs: 10, optimizer: adam, lr: 1e-3, decay: cosine_by_step, milestones: [], weight_decay: 1e-4}
+  later: {epochs: 10, optimizer: adam, lr: 1e-3, decay: cosine_by_step, milestones: [], weight_decay: 1e-4}
 eval: {batch_size: 32}

@@ -178,6 +178,7 @@ def launch(folder, ranks, settings, name="SIGKILL", rank=0, moment="never", dela
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
+        start_new_session=True,
     )
 
 
@@ -241,3 +242,10 @@ def test_a_run_killed_on_two_ranks_goes_on_with_one(tmp_path):
     assert before["runtime"]["ranks"] == 2
     assert train(tmp_path, *settings)["runtime"]["ranks"] == 1
     assert checkpoint_of(tmp_path)["history"][0] == before["history"][0]
+
+
+@pytest.mark.slow
+def test_ctrl_c_while_the_loaders_workers_start_leaves_none_to_wait_for(tmp_path):
+    settings = ("data.loader=torchvision", "data.workers=2")
+    output = interrupted(launch(tmp_path, 1, settings, "SIGINT", moment="workers", delay=0.5))
+    assert "Stopped. The same command" in output

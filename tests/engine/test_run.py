@@ -136,13 +136,13 @@ def test_loaders_take_a_batch_that_a_long_tail_has_joined(tmp_path, loader):
 
 
 def test_a_stage_with_few_images_gets_more_epochs(tmp_path):
-    """About 290 images make 3 steps an epoch: 2 epochs are raised to 4, and 5 stay."""
+    """About 290 images make 2 full batches and a tail: 2 epochs are raised to 4, and 5 stay."""
     for epochs, steps in ((2, 12), (5, 15)):
         settings = (
             "train.batch_size=100",
             "train.max_steps=null",
             "scenario.max_tasks=1",
-            "train.min_steps=12",
+            "train.min_steps=7",
         )
         train(tmp_path / str(epochs), *settings, f"train.first.epochs={epochs}")
         assert checkpoint_of(tmp_path / str(epochs))["history"][0]["steps"] == steps

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from hydra import initialize_config_dir
 from PIL import Image
 from sklearn.datasets import load_digits
 
@@ -25,7 +26,7 @@ SMALL = (
         "data.workers=0",
     ),
     *("data.image_size=8", "augment.crop=pad", "augment.flip=false", "train.batch_size=16", *ON_CPU),
-    *("train.first.lr=0.2", "train.later.lr=0.2", "train.epoch_scale=2", "memory.per_class=8"),
+    *("train.first.lr=0.02", "train.later.lr=0.02", "train.min_steps=50", "memory.per_class=8"),
 )
 
 
@@ -126,6 +127,7 @@ def test_add_goes_on_from_any_method_and_resumes(tmp_path, method, plugin):
 
 def test_a_folder_that_names_a_known_class_is_left_out(orphan, tmp_path, caplog):
     data = write_digits(tmp_path / "data", [2, 3])
+    Image.new("RGB", (90, 50)).save(data / "aardvark/0.png")  # and one of another size is cut to fit
     assert cpns("add", orphan, "--data", data, "--out", tmp_path / "new", "train.max_steps=1", *ON_CPU) == 0
     assert "knows already: zebra" in caplog.text
     assert checkpoint_of(tmp_path / "new")["image_counts"] == [8, 8, 8, 32]
@@ -135,6 +137,9 @@ def test_mistakes_are_named_in_a_few_lines(orphan, tmp_path, capsys):
     known, new = write_digits(tmp_path / "known", [0]), write_digits(tmp_path / "new", [3])
     unfinished = shutil.copytree(orphan, tmp_path / "unfinished")
     (unfinished / "images.zip").unlink()
+    damaged = shutil.copytree(orphan, tmp_path / "damaged")
+    (damaged / "checkpoints/task-0002.pt").write_text("")
+    (known / "images.zip").write_text("a user's own")
     out = ("--out", tmp_path / "out")
     for arguments, message in [
         (("add", orphan, "--data", known, *out), "no new class"),
@@ -144,6 +149,11 @@ def test_mistakes_are_named_in_a_few_lines(orphan, tmp_path, capsys):
         (("add", orphan, "--data", new, *out, "model.backbone=resnet18"), "cannot set"),
         (("add", orphan, "--data", new, *out, "train.later.epoch=3"), "Did you mean train.later.epochs"),
         (("add", orphan, "--data", new, *out, "train.later.lr=-1"), "above 0"),
+        (("add", orphan, "--data", new, *out, "train.later.milestones={a:1}"), "Cannot read"),
+        (("add", orphan, "--data", new, "--out", new / "run"), "must lie outside"),
+        (("train", "+exp=folder", f"data.root={new}", f"run.dir={new / 'runs/a'}"), "must lie outside"),
+        (("add", orphan, "--data", new, "--out", known), "images.zip that is no run's"),
+        (("predict", damaged, new), "again to repair it"),
         (("add", unfinished, "--data", new, *out), "has not finished"),
         (("predict", new, new), "not a run's folder"),
         (("predict", orphan, tmp_path / "nothing.jpg"), "nothing.jpg"),
@@ -213,7 +223,8 @@ def test_predict_names_a_broken_image_and_answers_for_the_rest(orphan, tmp_path,
 
 def test_load_gives_an_ordinary_module_that_honours_exif_and_leaves_the_callers_generator(orphan, tmp_path):
     state = torch.get_rng_state()
-    model = load(orphan)
+    with initialize_config_dir(str(tmp_path), version_base="1.3"):  # as in a program that uses Hydra itself
+        model = load(orphan)
     assert torch.equal(torch.get_rng_state(), state)
     assert isinstance(model, torch.nn.Module) and not model.training
     upright, exif = Image.fromarray(np.arange(64, dtype=np.uint8).reshape(8, 8)), Image.Exif()
