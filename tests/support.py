@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 
 from cpns.configs.components import HOSTS
-from cpns.engine import assembly
+from cpns.engine import assembly, load
 from cpns.engine.ranks import Ranks
 from cpns.engine.run import run
 from cpns.engine.run_folder import RunFolder
@@ -31,6 +31,7 @@ TINY = (
     *("+exp=demo", "model.widths=[8,16]", "model.strides=[2,2]", "train.batch_size=16", "train.max_steps=3"),
     *("scenario.max_tasks=3", "memory.total=30", "data.workers=0"),
 )
+SMALLEST = ("model.widths=[4,8]", "scenario.max_tasks=2", "memory.total=8", "run.held_out_per_class=2")
 ON_CPU = ("runtime.device=cpu", "runtime.precision=fp32")
 
 
@@ -56,6 +57,12 @@ def checkpoint_of(folder):
 
 def results_of(folder):
     return json.loads((Path(folder) / "results.json").read_text())
+
+
+def probe(run):
+    """The logits of a run's model for one fixed image."""
+    with torch.no_grad():
+        return load(run)(torch.linspace(-1, 1, 192).view(1, 3, 8, 8))[0].tolist()
 
 
 def same_weights(first, second):

@@ -1,0 +1,45 @@
+"""What a release has stored opens in every later one.
+
+The fixtures are the runs of `tests/fixtures/write.py`. Never write a released version's again.
+"""
+
+import json
+import shutil
+
+import pytest
+from PIL import Image
+
+from cpns.engine import cli, load
+from support import ON_CPU, ROOT, SMALLEST, checkpoint_of, probe, results_of, same_weights, train
+
+V1 = ROOT / "tests/fixtures/v1"
+EXPECTED = json.loads((V1 / "logits.json").read_text())
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_stored_model_gives_the_logits_that_it_gave(name):
+    assert probe(V1 / name) == pytest.approx(EXPECTED[name], abs=1e-4)
+
+
+def test_a_run_stored_inside_a_stage_goes_on(tmp_path):
+    run = shutil.copytree(V1 / "interrupted", tmp_path / "run")
+    stored = checkpoint_of(run)
+    assert (stored["progress"]["stage"], stored["progress"]["step"]) == (2, 1)
+    assert train(run, *SMALLEST)["accuracy"][0] == results_of(V1 / "tagfex-cpns")["accuracy"][0]
+    assert probe(run) == pytest.approx(EXPECTED["tagfex-cpns"], abs=1e-3)
+
+
+def test_classes_are_added_to_a_stored_run(tmp_path):
+    (tmp_path / "data/grey").mkdir(parents=True)
+    for level in range(5):
+        Image.new("L", (8, 8), 50 * level).save(tmp_path / f"data/grey/{level}.png")
+    source, out = V1 / "tagfex-cpns", tmp_path / "out"
+    assert cli.main(["add", str(source), "--data", str(tmp_path / "data"), "--out", str(out), *ON_CPU]) == 0
+    assert results_of(out)["classes"] == [*results_of(source)["classes"], "grey"]
+    assert same_weights(load(out).extractors[1].state_dict(), load(source).extractors[1].state_dict())
+
+
+def test_stored_results_are_reported(tmp_path):
+    pytest.importorskip("matplotlib")
+    assert cli.main(["report", str(V1 / "tagfex-cpns"), "--out", str(tmp_path)]) == 0
+    assert str(results_of(V1 / "tagfex-cpns")["avg"]) in (tmp_path / "tables/results.csv").read_text()
