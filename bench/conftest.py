@@ -53,7 +53,9 @@ def measure(benchmark: Any) -> Callable[..., None]:
             calls = max(1, round(0.1 / repeat(1))) if ON_GPU else 1
             benchmark.pedantic(repeat, (calls,), rounds=5 if ON_GPU else 3)
             peak_mb = _peak_mb()
-            peak = matmul_peak(runtime.dtype) if runtime and flops else None
+            # A GPU's fp32 convolutions run in TF32 and its fp32 products do not, so those are no yardstick.
+            comparable = runtime and flops and not (ON_GPU and runtime.precision == "fp32")
+            peak = matmul_peak(runtime.dtype) if comparable else None
         seconds = benchmark.stats["median"] / (calls * steps)
         benchmark.extra_info |= {
             "seconds": seconds,

@@ -46,7 +46,7 @@ def plot(rows: list[dict[str, Any]], hardware: str, path: Path) -> None:
         bars = axes.barh(
             places, [ms.get(name, float("nan")) for name in names], 0.4, label=f"runtime={runtime}"
         )
-        axes.bar_label(bars, fmt="{:,.0f}", padding=3)
+        axes.bar_label(bars, fmt="{:,.1f}", padding=3)
     axes.set_yticks(range(len(cases)), [f"{method}, {task} task" for method, task in cases])
     axes.invert_yaxis()
     axes.margins(x=0.15)

@@ -44,7 +44,7 @@ def test_step(measure, dataset, method, task, plugin, path):
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="these settings act on a GPU only")
 @pytest.mark.parametrize(
     "setting",
-    ["cuda_graph=false", "frozen_streams=0", "frozen_streams=2", "fuse_frozen=true", "overlap_trained=true"],
+    ["cuda_graph=false", "frozen_streams=0", "fuse_frozen=false", "overlap_trained=false"],
 )
 def test_tagfex_at_the_tenth_task_with(measure, setting):
     measure_step(measure, "cifar100", 10, "method=tagfex", f"runtime.{setting}")
@@ -54,7 +54,7 @@ def test_tagfex_at_the_tenth_task_with(measure, setting):
 def test_heads_alone_at_the_tenth_task(measure, plugin, monkeypatch):
     """DER on extractors that do next to nothing. The difference is what CPNS adds, free of a step's noise."""
     stand_in = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 512), nn.Unflatten(1, (512, 1, 1))]
-    monkeypatch.setattr(assembly, "build_extractor", lambda _: Extractor(stand_in, 512))
+    monkeypatch.setattr(assembly, "build_extractor", lambda *_: Extractor(stand_in, 512))
     config, runtime = configure("cifar100", f"plugin={plugin}", "runtime.compile=false")
     load = last_stage(config, runtime, 10)
     measure(lambda: [load.step(load.images, load.labels) for _ in range(10)], items=ROWS, steps=10)

@@ -45,7 +45,9 @@ class Runtime:
             _keep_freed_memory()
         # These last the whole run, because the allocator keeps each stream's memory apart.
         self.frozen_streams = [torch.cuda.Stream() for _ in range(on_gpu * self.settings.frozen_streams)]
-        self.branch_stream = torch.cuda.Stream() if on_gpu and self.settings.overlap_trained else None
+        # On one GPU only: DDP has never been run on gradients that come from two streams.
+        branches = on_gpu and self.settings.overlap_trained and self.ranks.count == 1
+        self.branch_stream = torch.cuda.Stream() if branches else None
         self.capture_stream = torch.cuda.Stream() if self.cuda_graph else None
 
     def autocast(self) -> torch.autocast:

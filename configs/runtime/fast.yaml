@@ -4,9 +4,9 @@ channels_last: true
 fold_batchnorm: true
 compile: auto
 cuda_graph: auto
-fuse_frozen: false
-frozen_streams: 1
-overlap_trained: false
+fuse_frozen: true
+frozen_streams: 2
+overlap_trained: true
 kernels: auto
 optimizer: fused
 sync_batchnorm: false

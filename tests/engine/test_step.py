@@ -174,10 +174,8 @@ def test_a_step_never_synchronises_a_gpu(precision):
 FAST_PATHS = [
     pytest.param(CPU, ["runtime.compile=true"], 1e-2, marks=pytest.mark.slow, id="cpu-compile"),
     pytest.param(GPU, ["runtime.cuda_graph=true"], 3e-2, marks=pytest.mark.gpu, id="graph"),
-    pytest.param(GPU, ["runtime.overlap_trained=true"], 3e-2, marks=pytest.mark.gpu, id="branches"),
-    pytest.param(
-        GPU, ["runtime.fuse_frozen=true", "runtime.frozen_streams=2"], 3e-2, marks=pytest.mark.gpu, id="fused"
-    ),
+    pytest.param(GPU, ["runtime.overlap_trained=false"], 3e-2, marks=pytest.mark.gpu, id="no-branches"),
+    pytest.param(GPU, ["runtime.fuse_frozen=false"], 3e-2, marks=pytest.mark.gpu, id="unfused"),
     pytest.param(GPU, ["runtime.precision=fp16"], 0.2, marks=pytest.mark.gpu, id="fp16"),
     pytest.param(
         GPU, ["runtime.precision=auto", "runtime.compile=true"], 0.1, marks=pytest.mark.gpu, id="all"
