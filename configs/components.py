@@ -37,7 +37,6 @@ class CpnsConfig(Component):
     distance: str = MISSING
     objective: str = MISSING
     intra: bool = MISSING
-    intra_weight: float = MISSING
     intra_replay: bool = MISSING
     inter: bool = MISSING
     staged: bool = MISSING

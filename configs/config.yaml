@@ -31,7 +31,6 @@ model:
 train:
   batch_size: 128
   rebalance: published
-  prior_weight: 1
   min_tail: 0
   min_steps: 0
   epoch_scale: 1

@@ -12,6 +12,10 @@
 - when: {method: [tagfex_p], dataset: [imagenet100, imagenet1k, cub200]}
   set: {method: {prune_rate: 0.78}}
 
+# CPNS. The plug-in's own defaults are those that did best on validation images.
+- when: {plugin: [cpns]}
+  set: {plugin: {lam: 0.5, intra_replay: false}}
+
 # FOSTER, from its official code.
 - when: {method: [foster]}
   set:

@@ -83,7 +83,6 @@ class TrainConfig:
     first: Schedule = field(default_factory=Schedule)
     later: Schedule = field(default_factory=Schedule)
     rebalance: str = MISSING
-    prior_weight: float = MISSING
     min_tail: int = MISSING
     clip_norm: float | None = None
     epoch_scale: float = MISSING

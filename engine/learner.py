@@ -174,7 +174,7 @@ class Learner:
     def _log_prior(self, task: Task, stage: Stage) -> Tensor:
         """A class that the stage never shows is all but left out of the softmax."""
         counts = self._class_counts(task, stage.data)
-        return self.config.train.prior_weight * (counts / counts.max()).clamp(min=1e-12).log()
+        return (counts / counts.max()).clamp(min=1e-12).log()
 
     def _task_data(self, task: Task) -> TaskData:
         images, ids = self.scenario.train, self.memory.new_ids(task)

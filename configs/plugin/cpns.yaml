@@ -1,7 +1,7 @@
 defaults: [/schema/cpns@_here_, _self_]
 name: cpns
 _target_: cpns.engine.plugins.cpns.Cpns
-lam: 0.5
+lam: 2
 gamma: 1
 beta: 0.05
 surrogate: probability
@@ -9,8 +9,7 @@ hold_delta: true
 distance: kl
 objective: default
 intra: true
-intra_weight: 1
-intra_replay: false
+intra_replay: true
 inter: true
 staged: true
 intra_epochs: 100

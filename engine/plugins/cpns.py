@@ -25,7 +25,6 @@ class Cpns(Plugin):
         host: Method,
         *,
         intra: bool,
-        intra_weight: float,
         intra_replay: bool,
         inter: bool,
         staged: bool,
@@ -38,8 +37,7 @@ class Cpns(Plugin):
         """`objective` holds the keywords that go to `cpns_loss` as they are."""
         super().__init__(host)
         self.intra, self.inter, self.staged, self.objective = intra, inter, staged, objective
-        self.intra_weight, self.intra_replay = intra_weight, intra_replay
-        self.intra_epochs, self.joint_epochs = intra_epochs, joint_epochs
+        self.intra_epochs, self.joint_epochs, self.intra_replay = intra_epochs, joint_epochs, intra_replay
         self.alignment_schedule = projector
         self.tracking_schedule = replace(projector, lr=projector_joint_lr, decay="constant")
 
@@ -111,7 +109,7 @@ class Cpns(Plugin):
             torch.where(batch.is_new, batch.labels - task.num_old + first_new, -1),
             new_count=batch.new_count,
             row_count=batch.row_count,
-            intra=self.intra * self.intra_weight,
+            intra=self.intra,
             backend=batch.kernels,
             **inter_inputs,
             **self.objective,

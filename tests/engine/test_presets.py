@@ -53,6 +53,10 @@ def check_cell(dataset, split, method, plugin):
     assert config.train.batch_size == (256 if (dataset, method) == ("imagenet100", "foster") else 128)
     assert config.train.clip_norm == (5 if dataset == "cub200" and "tagfex" in method else None)
     assert (config.train.rebalance, config.bank.views) == ("published", 0)
+    if plugin == "cpns":
+        cpns = config.plugin
+        assert (cpns.lam, cpns.gamma, cpns.beta) == (0.5, 1, 0.05)
+        assert (cpns.staged, cpns.intra_epochs, cpns.intra_replay) == (True, 100, False)
     policy, strong = assembly.make_policy(config), method in ("foster", "tagfex", "tagfex_p")
     assert policy.autoaugment == (("cifar10" if cifar else "imagenet") if strong else "none")
     assert policy.brightness == pytest.approx(0 if method in SINGLE else 63 / 255)
@@ -98,6 +102,13 @@ def test_naming_a_method_equals_naming_its_preset_and_leaves_a_reduced_protocol_
         config = load_config(["+exp=cifar100_small", f"method={method}"])
         for part in ("train", "augment", "memory", "model"):
             assert getattr(config, part) == getattr(small, part)
+
+
+def test_our_recipe_keeps_the_benchmark_and_the_model_of_ders():
+    ours, published = load_config(["+exp=cifar100_best"]), preset("cifar100", "der")
+    for part in ("data", "scenario", "memory", "model", "method"):
+        assert getattr(ours, part) == getattr(published, part)
+    assert (ours.train.rebalance, ours.bank.views) == ("prior", 4)
 
 
 def test_every_other_pair_is_refused_with_the_valid_ones():
