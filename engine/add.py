@@ -37,7 +37,7 @@ log = logging.getLogger("cpns")
 _CHANGEABLE = (
     *("seed", "train.", "memory.", "bank.", "eval.", "runtime", "scenario.increment", "data.loader"),
     *("data.workers", "run.log_every", "run.save_every", "run.profile_steps", "run.held_out_per_class"),
-    *("augment.flip", "augment.brightness", "augment.strong"),
+    *("run.keep_images", "augment.flip", "augment.brightness", "augment.strong"),
 )
 
 

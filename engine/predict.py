@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cpns.engine.ranks import choose_device
 from cpns.engine.trained import TrainedModel, load_model
-from cpns.pipelines.decode import naming_faults
+from cpns.pipelines.decode import naming_faults, refuse_foreign
 from cpns.pipelines.errors import UserError
 from cpns.pipelines.folders import find_images
 
@@ -54,6 +54,7 @@ def classify(model: TrainedModel, paths: Sequence[str], batch_size: int) -> Iter
 
     def read(path: str) -> Tensor | None:
         try:
+            refuse_foreign(path)
             with naming_faults(path), Image.open(path) as picture:
                 return model.preprocess(picture)
         except UserError as error:

@@ -149,6 +149,8 @@ class _Run:
                 memory = Memory(self.config.memory, 0, self.scenario, self.config.seed)
                 memory.load(checkpoint["memory"])
                 keep_images(self.folder.kept_images, self.scenario, memory, self.config)
+            else:
+                self.folder.kept_images.unlink(missing_ok=True)
             self.folder.write_results(results)
         return results
 

@@ -87,7 +87,7 @@ class RunFolder:
             )
         if paths:
             raise UserError(
-                f"No checkpoint in {self._checkpoints} can be read. Move them away to start anew."
+                f"No checkpoint in {self._checkpoints} can be read. To start anew, use another folder."
             )
         return None
 
@@ -98,7 +98,7 @@ class RunFolder:
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A reader finds the old file or the whole new one, whenever the process dies."""
-    partial = path.with_suffix(".partial")
+    partial = path.with_name(f"{path.name}.partial")
     try:
         with partial.open("wb") as file:
             yield file

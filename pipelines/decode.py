@@ -14,6 +14,11 @@ from cpns.pipelines.index import ImageSet
 
 JPEG_END = b"\xff\xd9"
 PNG_END = b"IEND\xaeB`\x82"
+# Photos that Pillow cannot read. Of some raw files it would read the thumbnail without a word.
+FOREIGN_SUFFIXES = (
+    *(".heic", ".heif", ".hif", ".jxl", ".dng", ".raw", ".cr2", ".cr3", ".crw", ".nef", ".nrw"),
+    *(".arw", ".raf", ".orf", ".rw2", ".pef", ".srw", ".exr", ".dcm"),
+)
 
 MAX_PIXELS = 210_000_000  # a phone's 200-megapixel mode gives up to 16,384 × 12,288
 # Pillow's own guard, which is set for a whole process, would warn from 89 million and refuse from 179.
@@ -23,6 +28,14 @@ warnings.filterwarnings("error", category=Image.DecompressionBombWarning)
 
 def refuse_image(path: str, cause: str) -> NoReturn:
     raise UserError(f"Cannot read the image {path}: {cause}. Replace the file or remove it.") from None
+
+
+def refuse_foreign(path: str) -> None:
+    if path.lower().endswith(FOREIGN_SUFFIXES):
+        raise UserError(
+            f"Cannot read the image {path}: Pillow does not decode {path.rpartition('.')[2].upper()} files. "
+            "Convert such files to JPEG or PNG, and move the originals out of the folder."
+        )
 
 
 def read_file(path: str) -> bytes:
@@ -58,6 +71,7 @@ def require_supported(picture: Image.Image) -> None:
 
 def decode(encoded: bytes, path: str, honour_exif: bool) -> Image.Image:
     """The RGB picture in a file's bytes, whatever the file's name says. `path` is for messages."""
+    refuse_foreign(path)
     if not encoded:
         refuse_image(path, "the file is empty")
     with naming_faults(path):

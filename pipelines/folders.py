@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cpns.pipelines.decode import refuse_image
+from cpns.pipelines.decode import FOREIGN_SUFFIXES, refuse_foreign, refuse_image
 from cpns.pipelines.errors import UserError
 from cpns.pipelines.index import ImageSet, PackedPaths
 from cpns.pipelines.screening import FEW_FILES, screen_files
@@ -18,11 +18,6 @@ log = logging.getLogger(__name__)
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".webp", ".avif", ".jp2"),
     *(".tif", ".tiff", ".gif", ".ppm", ".pgm", ".pbm", ".pnm", ".tga"),
-)
-# Photos that Pillow cannot read. Of some raw files it would read the thumbnail without a word.
-_FOREIGN_SUFFIXES = (
-    *(".heic", ".heif", ".hif", ".jxl", ".dng", ".raw", ".cr2", ".cr3", ".crw", ".nef", ".nrw"),
-    *(".arw", ".raf", ".orf", ".rw2", ".pef", ".srw", ".exr", ".dcm"),
 )
 _SYSTEM_FOLDERS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"})
 _LISTING_THREADS = 8  # on a network file system, listing is all waiting
@@ -56,7 +51,10 @@ def class_folders(split: Path) -> list[str]:
 
 def loose_images(folder: Path) -> list[str]:
     """The sorted names of the images that lie in `folder` itself."""
-    return sorted(entry.name for entry in _entries(folder) if not _is_folder(entry) and _is_image(entry))
+    names = sorted(entry.name for entry in _entries(folder) if not _is_folder(entry) and _is_image(entry))
+    for name in names:
+        refuse_foreign(os.path.join(folder, name))
+    return names
 
 
 def require_content(path: str) -> None:
@@ -68,29 +66,23 @@ def require_content(path: str) -> None:
         refuse_image(path, "the file is empty")
 
 
-def _refuse_foreign(path: str) -> None:
-    if path.lower().endswith(_FOREIGN_SUFFIXES):
-        raise UserError(
-            f"Cannot read the image {path}: Pillow does not decode {path.rpartition('.')[2].upper()} files. "
-            "Convert such files to JPEG or PNG, and move the originals out of the folder."
-        )
-
-
 def _is_image(entry: os.DirEntry[str]) -> bool:
-    if entry.name.lower().endswith(IMAGE_SUFFIXES):
-        return True
-    _refuse_foreign(entry.path)
-    return False
+    return entry.name.lower().endswith(IMAGE_SUFFIXES + FOREIGN_SUFFIXES)
 
 
-def image_files(folder: str | Path, refuse_empty: bool = True) -> list[str]:
-    """The sorted names, relative to `folder`, of the images in and below it."""
+def image_files(folder: str | Path) -> list[str]:
+    """The sorted names, relative to `folder`, of the images in and below it. None is empty or foreign."""
+    names = _names_below(folder)
+    for path in (os.path.join(folder, name) for name in names):
+        refuse_foreign(path)
+        require_content(path)
+    return names
+
+
+def _names_below(folder: str | Path) -> list[str]:
     # A link from a class folder to the one above it would bring in the images of every other class.
     above = {os.path.realpath(parent) for parent in Path(os.path.abspath(folder)).parents}
-    names = sorted(_walk(str(folder), "", frozenset(above - {os.path.realpath(folder)})))
-    for name in names if refuse_empty else []:
-        require_content(os.path.join(folder, name))
-    return names
+    return sorted(_walk(str(folder), "", frozenset(above - {os.path.realpath(folder)})))
 
 
 def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
@@ -105,18 +97,18 @@ def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
 
 
 def find_images(paths: Sequence[Path]) -> list[str]:
-    """Each file as it is given, and in each folder's place the sorted images in and below it."""
+    """Each file as it is given, and in each folder's place the sorted images in and below it.
+
+    Their formats and contents are left to the reader, so that one bad file need not stop the others.
+    """
     found: list[str] = []
     for path in map(str, paths):
         if os.path.isdir(path):
-            names = image_files(
-                path, refuse_empty=False
-            )  # one such file must not cost the others their answers
+            names = _names_below(path)
             if not names:
                 raise UserError(f"The folder {path} holds no images. Name image files, or a folder of them.")
             found += (os.path.join(path, name) for name in names)
         elif os.path.exists(path):
-            _refuse_foreign(path)
             found.append(path)
         else:
             raise UserError(f"There is no file or folder {path}. Check the path.")

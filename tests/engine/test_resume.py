@@ -136,9 +136,8 @@ def test_a_full_disk_costs_the_work_since_the_last_checkpoint(unbroken, tmp_path
     write = RunFolder.write_checkpoint
 
     def write_to_a_full_disk(folder, checkpoint):
-        (tmp_path / "checkpoints/task-0002.partial").is_symlink() or os.symlink(
-            "/dev/full", tmp_path / "checkpoints/task-0002.partial"
-        )
+        if not (partial := tmp_path / "checkpoints/task-0002.pt.partial").is_symlink():
+            os.symlink("/dev/full", partial)
         write(folder, checkpoint)
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="since its last checkpoint is lost"):

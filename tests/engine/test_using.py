@@ -214,11 +214,21 @@ def test_predict_names_a_broken_image_and_answers_for_the_rest(orphan, tmp_path,
     Image.new("RGB", (30, 20)).save(tmp_path / "a\tb\x1b.png")
     (tmp_path / "cut.png").write_bytes((tmp_path / "a\tb\x1b.png").read_bytes()[:45])
     (tmp_path / "empty.jpg").touch()
+    Image.new("RGB", (30, 20)).save(tmp_path / "raw.dng", "TIFF")  # Pillow would show its thumbnail
     assert cpns("predict", orphan, tmp_path, "--top", "2") == 1
     output = capsys.readouterr()
     (line,) = output.out.splitlines()
     assert line.split("\t")[0].endswith("a\\tb\\x1b.png") and len(line.split("\t")) == 5
-    assert all(part in output.err for part in ("cut.png", "empty.jpg", "2 of 3 images"))
+    assert all(part in output.err for part in ("cut.png", "empty.jpg", "decode DNG", "3 of 4 images"))
+
+
+def test_add_can_drop_the_images_of_its_new_run(orphan, tmp_path):
+    data, out = write_digits(tmp_path / "data", [3]), tmp_path / "new"
+    command = ("add", orphan, "--data", data, "--out", out, "train.max_steps=1", *ON_CPU)
+    for keep in (True, False):
+        assert cpns(*command, f"run.keep_images={keep}") == 0
+        assert (out / "images.zip").exists() == keep
+    assert (orphan / "images.zip").exists()
 
 
 def test_load_gives_an_ordinary_module_that_honours_exif_and_leaves_the_callers_generator(orphan, tmp_path):

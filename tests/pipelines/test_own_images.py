@@ -181,7 +181,6 @@ def test_find_images_keeps_files_as_given_and_searches_folders(tmp_path, monkeyp
     write(tmp_path / "set", *JUNK, content=b"")
     assert find_images([Path("z"), Path("set")]) == ["z", "set/a/deep/1.jpg", "set/b.PNG", "set/c d.jfif"]
     shutil.rmtree("set/a/deep")
-    write(tmp_path, "1.heic")
-    for path, message in [("gone", "no file or folder gone"), ("set/a", "no images"), ("1.heic", "Convert")]:
+    for path, message in [("gone", "no file or folder gone"), ("set/a", "no images")]:
         with pytest.raises(UserError, match=message):
             find_images([Path("z"), Path(path)])
