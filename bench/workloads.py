@@ -82,11 +82,14 @@ def matmul_peak(dtype: torch.dtype) -> float:
     """FLOP/s of the best of a few large matrix products."""
     side = 8192 if ON_GPU else 2048
     matrix = torch.randn(side, side, device=DEVICE, dtype=dtype)
+    if not ON_GPU:
+        # oneDNN runs the convolutions. `@` would use MKL, which reaches half that rate on AMD processors.
+        matrix = matrix.to_mkldnn()
     times = []
     for _ in range(8):
         synchronise()
         start = perf_counter()
-        matrix @ matrix
+        nn.functional.linear(matrix, matrix)
         synchronise()
         times.append(perf_counter() - start)
     return 2 * side**3 / min(times)
