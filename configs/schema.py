@@ -6,6 +6,7 @@ from typing import Any, Self
 from omegaconf import MISSING
 
 TIMM_PREFIX = "timm/"
+MOST_STEPS_AHEAD = 16  # a stop waits for the steps that are queued on a GPU, up to three times as many
 
 
 @dataclass
@@ -114,6 +115,7 @@ class RuntimeConfig:
     fuse_frozen: bool = MISSING
     frozen_streams: int = MISSING
     overlap_trained: bool = MISSING
+    steps_ahead: int | str = MISSING
     kernels: str = MISSING
     optimizer: str = MISSING
     sync_batchnorm: bool = MISSING

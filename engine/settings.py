@@ -27,6 +27,9 @@ _GROUPS = ("exp", "dataset", "split", "method", "plugin", "runtime")
 _WATCHING = ("run.", "eval.every", "scenario.max_tasks", "data.workers")
 # Where and how it is computed: these change rounding only.
 _COMPUTING = ("runtime.", "data.root", "data.loader", "eval.batch_size", "bank.max_gb")
+# Settings that the first release lacked. One enters a folder's name only if the command sets it, so that
+# every command of that release keeps its folder.
+_ADDED_LATER = ("runtime.steps_ahead",)
 
 
 def load_config(overrides: Sequence[str]) -> Config:
@@ -48,7 +51,7 @@ def load_config(overrides: Sequence[str]) -> Config:
             f"({', '.join(published) or 'it has none'}). Set scenario.base and scenario.increment instead."
         )
     if config.run.dir is None:
-        config.run.dir = f"runs/{_run_name(config, given['exp'])}"
+        config.run.dir = f"runs/{_run_name(config, given)}"
     if config.data.dataset == "folder":  # where the run would be taken for a class
         require_outside(config.run.dir, str(config.data.root), "run.dir")
     return config
@@ -121,10 +124,10 @@ def _without(settings: dict[str, Any], prefixes: tuple[str, ...]) -> dict[str, A
     return {key: value for key, value in flatten(settings).items() if not key.startswith(prefixes)}
 
 
-def _run_name(config: Config, preset: str) -> str:
-    digest = hashlib.sha256(
-        json.dumps(_without(asdict(config), _WATCHING), sort_keys=True).encode()
-    ).hexdigest()
+def _run_name(config: Config, given: dict[str, str]) -> str:
+    preset, unnamed = given["exp"], tuple(key for key in _ADDED_LATER if key not in given)
+    hashed = json.dumps(_without(asdict(config), _WATCHING + unnamed), sort_keys=True)
+    digest = hashlib.sha256(hashed.encode()).hexdigest()
     parts = [preset, config.method.name, config.plugin.name]
     if preset not in presets.options("exp"):
         parts[0] = config.data.dataset

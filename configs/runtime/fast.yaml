@@ -7,6 +7,7 @@ cuda_graph: auto
 fuse_frozen: true
 frozen_streams: 2
 overlap_trained: true
+steps_ahead: auto
 kernels: auto
 optimizer: fused
 sync_batchnorm: false

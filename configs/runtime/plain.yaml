@@ -7,6 +7,7 @@ cuda_graph: false
 fuse_frozen: false
 frozen_streams: 0
 overlap_trained: false
+steps_ahead: 0
 kernels: torch
 optimizer: plain
 sync_batchnorm: false

@@ -32,6 +32,7 @@ def test_sweeps_get_their_own_folders_and_a_longer_run_keeps_its_own():
         return load_config(["+exp=cifar100_der_cpns", *overrides]).run.dir
 
     assert len({folder(), folder("seed=2"), folder("plugin.lam=0.1"), folder("runtime=plain")}) == 4
+    assert folder() != folder("runtime.steps_ahead=2")
     assert folder() == folder("scenario.max_tasks=2", "eval.every=5")
 
 
@@ -60,6 +61,8 @@ def test_paths_need_no_quoting(path):
         ("train.later.lr=nan", "finite"),
         ("method=tagfx", "Did you mean tagfex"),
         ("runtime.compile=maybe", "one of auto, true, false"),
+        ("runtime.steps_ahead=many", "auto or from 0 to 16"),
+        ("runtime.steps_ahead=-1", "auto or from 0 to 16"),
         ("plugin.surrogate=exp", "probability, log"),
         ("scenario.increment=[2,0]", "above 0"),
         ("scenario.increment=two", "whole number"),

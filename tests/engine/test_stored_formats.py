@@ -10,10 +10,12 @@ import pytest
 from PIL import Image
 
 from cpns.engine import cli, load
+from cpns.engine.settings import load_config
 from support import ON_CPU, ROOT, SMALLEST, checkpoint_of, probe, results_of, same_weights, train
 
 V1 = ROOT / "tests/fixtures/v1"
 EXPECTED = json.loads((V1 / "logits.json").read_text())
+RELEASED_FOLDERS = json.loads((ROOT / "tests/fixtures/released_folders.json").read_text())
 
 
 @pytest.mark.parametrize("name", EXPECTED)
@@ -43,3 +45,8 @@ def test_stored_results_are_reported(tmp_path):
     pytest.importorskip("matplotlib")
     assert cli.main(["report", str(V1 / "tagfex-cpns"), "--out", str(tmp_path)]) == 0
     assert str(results_of(V1 / "tagfex-cpns")["avg"]) in (tmp_path / "tables/results.csv").read_text()
+
+
+@pytest.mark.parametrize(("command", "folder"), RELEASED_FOLDERS.items(), ids=list(RELEASED_FOLDERS))
+def test_a_command_finds_the_folder_that_a_release_gave_it(command, folder):
+    assert load_config(command.split()).run.dir == folder
