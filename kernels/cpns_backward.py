@@ -26,11 +26,13 @@ Inter part: L = w·[λ·risk + γD + ‖sg c − c̃‖²], where δ = −2β(c 
     gc = −2β·Uᵀgō + wγ·((1 − 2β)·∂D/∂c̄ + ∂D/∂c)
     gc̃ = −2w·(c − c̃)                            gU = gō·δᵀ
 
-gA, ga and gU are sums over rows. The kernel writes their factors, and the launcher multiplies them.
+The phases, and the tiles that their programs compute:
 
-A batch has too few row blocks to fill a GPU, so several programs (*lanes*) share one, each taking every n-th
-tile of gc, gc̃ and go. Programs cannot wait for each other, so every lane derives gz for itself, in scratch of
-its own; J is usually far below K.
+    phase   part 0          part 1                          part 2
+    0       gΔ              gō and go
+    1       q and gq        gc̃, and the inter part of gc
+    2       gz and gz̄
+    3       gc              gA and ga                       gU
 """
 
 import triton
@@ -42,21 +44,24 @@ from cpns.kernels.cpns_tiles import (
     NUM_STATISTICS,
     cost_derivative,
     dense,
+    load_labels,
     load_statistics,
     load_tile,
     log_odds,
+    own_tile,
     sigmoid,
     slope_tile,
     slope_to_features,
     store_tile,
     to_classes,
     to_features,
+    to_weights,
 )
 
-# A lane's scratch: gz + gz̄, gz̄, q and gq, each [B, J], and c, Δ and gΔ, each [B, d]. The first three of the
-# former, times the latter, make gA.
-NUM_CLASS_FACTORS = tl.constexpr(4)
-NUM_FEATURE_FACTORS = tl.constexpr(3)
+# The scratch: gz + gz̄, gz̄, q and gq, each [B, J], and c, Δ, gΔ and the inter part of gc, each [B, d]. The
+# first three of the former, times the first three of the latter, make gA.
+NUM_FACTORS = tl.constexpr(4)
+_NUM_PAIRED = tl.constexpr(3)
 
 
 @triton.jit
@@ -69,6 +74,14 @@ def _distance_gradients(
     shifted_softmax = tl.exp(tl.where(mask, tile + shift_tile - shifted_log_total[:, None], float("-inf")))
     log_ratio = (shifted_log_total - log_total)[:, None] - shift_tile
     return softmax * (log_ratio - distance[:, None]), shifted_softmax - softmax
+
+
+@triton.jit
+def _sum_rows(matrix: tl.tuple, columns: tl.tensor) -> tl.tensor:
+    total = tl.zeros((BLOCK_COLUMNS, BLOCK_ROWS), tl.float32)
+    for start in range(0, matrix[1], BLOCK_COLUMNS):
+        total += load_tile(matrix, start + tl.arange(0, BLOCK_COLUMNS), columns)
+    return tl.sum(total, 0)
 
 
 @triton.jit(do_not_specialize=["num_rows", "num_intra", "num_classes", "num_old"])
@@ -85,11 +98,14 @@ def cpns_backward_kernel(
     shifts_ptr: tl.tensor,
     shifted_logits_ptr: tl.tensor,
     features_grad_ptr: tl.tensor,  # out: gc [B, d]
+    intra_weight_grad_ptr: tl.tensor,  # out: gA [J, d]
+    intra_bias_grad_ptr: tl.tensor,  # out: ga [J]
     logits_grad_ptr: tl.tensor,  # out: go [B, K]
+    new_weight_grad_ptr: tl.tensor,  # out: gU [K, d]
     projected_grad_ptr: tl.tensor,  # out: gc̃ [B, d]
-    shifted_logits_grad_ptr: tl.tensor,  # out: gō [B, K]
-    class_factors_ptr: tl.tensor,  # out: [lanes, NUM_CLASS_FACTORS, B, J]
-    feature_factors_ptr: tl.tensor,  # out: [lanes, NUM_FEATURE_FACTORS, B, d]
+    shifted_logits_grad_ptr: tl.tensor,  # scratch: gō [B, K]
+    class_factors_ptr: tl.tensor,  # scratch: [NUM_FACTORS, B, J]
+    feature_factors_ptr: tl.tensor,  # scratch: [NUM_FACTORS, B, d]
     num_rows: tl.tensor,
     width: tl.tensor,
     num_intra: tl.tensor,
@@ -103,113 +119,114 @@ def cpns_backward_kernel(
     LOG_SURROGATE: tl.constexpr,
     HOLD_DELTA: tl.constexpr,
     PRECISE: tl.constexpr,
+    PHASE: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    lane = tl.program_id(1)
-    lane_start, lane_step = lane * BLOCK_COLUMNS, tl.num_programs(1) * BLOCK_COLUMNS
-    upstream = tl.load(upstream_ptr)
-    labels = tl.load(labels_ptr + rows, mask=rows < num_rows, other=-1).to(tl.int32)
-
+    part = tl.program_id(2)
     features = (features_ptr, num_rows, width, width)
     head = (intra_weight_ptr, num_intra, width, width)
     intra_logits = dense(intra_logits_ptr, 0, num_rows, num_intra)
     shifted_intra_logits = dense(intra_logits_ptr, 1, num_rows, num_intra)
     delta = dense(shifts_ptr, 0, num_rows, width)
-    both_grads = dense(class_factors_ptr, lane * NUM_CLASS_FACTORS, num_rows, num_intra)
-    shifted_grad = dense(class_factors_ptr, lane * NUM_CLASS_FACTORS + 1, num_rows, num_intra)
-    error = dense(class_factors_ptr, lane * NUM_CLASS_FACTORS + 2, num_rows, num_intra)
-    error_grad = dense(class_factors_ptr, lane * NUM_CLASS_FACTORS + 3, num_rows, num_intra)
-    features_copy = dense(feature_factors_ptr, lane * NUM_FEATURE_FACTORS, num_rows, width)
-    delta_copy = dense(feature_factors_ptr, lane * NUM_FEATURE_FACTORS + 1, num_rows, width)
-    delta_grad = dense(feature_factors_ptr, lane * NUM_FEATURE_FACTORS + 2, num_rows, width)
+    both_grads = dense(class_factors_ptr, 0, num_rows, num_intra)
+    shifted_grad = dense(class_factors_ptr, 1, num_rows, num_intra)
+    error = dense(class_factors_ptr, 2, num_rows, num_intra)
+    error_grad = dense(class_factors_ptr, 3, num_rows, num_intra)
+    delta_grad = dense(feature_factors_ptr, 2, num_rows, width)
+    inter_grad = dense(feature_factors_ptr, 3, num_rows, width)
 
-    statistics = (statistics_ptr, NUM_STATISTICS, num_rows, num_rows)
-    factual, shifted, divergence, share = load_statistics(statistics, rows, labels, labels + 1)
-    scale = upstream * share  # w
-    miss = sigmoid(-log_odds(factual))
-    factual_scale = -scale * intra * cost_derivative(-log_odds(factual), LOG_SURROGATE)
-    shifted_scale = scale * intra * cost_derivative(log_odds(shifted), LOG_SURROGATE)
+    rows, columns, in_features = own_tile(features)
+    in_width = (columns < width)[None, :]
+    upstream = tl.load(upstream_ptr)
+    labels = load_labels(labels_ptr, rows, num_rows)
 
-    # gΔ
-    for start in range(0, width, BLOCK_COLUMNS):
-        columns = start + tl.arange(0, BLOCK_COLUMNS)
-        tile = load_tile(features, rows, columns)
-        delta_tile = load_tile(delta, rows, columns)
-        by_shifted = _distance_gradients(tile, delta_tile, divergence, (columns < width)[None, :])[1]
-        gradient = (gamma * scale)[:, None] * by_shifted
-        if not HOLD_DELTA:
-            ascent = slope_to_features(shifted_intra_logits, shifted, head, rows, columns, PRECISE)
-            gradient += shifted_scale[:, None] * ascent
-        store_tile(delta_grad, rows, columns, gradient)
-        if lane == 0:
-            store_tile(features_copy, rows, columns, tile)
-            store_tile(delta_copy, rows, columns, delta_tile)
-    tl.debug_barrier()
+    if part == 0:
+        statistics = (statistics_ptr, NUM_STATISTICS, num_rows, num_rows)
+        factual, shifted, divergence, share = load_statistics(statistics, rows, labels, labels + 1)
+        scale = upstream * share  # w
+        miss = sigmoid(-log_odds(factual))
+        shifted_scale = scale * intra * cost_derivative(log_odds(shifted), LOG_SURROGATE)
+        if PHASE == 0:
+            if in_features:
+                tile, delta_tile = load_tile(features, rows, columns), load_tile(delta, rows, columns)
+                by_shifted = _distance_gradients(tile, delta_tile, divergence, in_width)[1]
+                gradient = (gamma * scale)[:, None] * by_shifted
+                if not HOLD_DELTA:
+                    ascent = slope_to_features(shifted_intra_logits, shifted, head, rows, columns, PRECISE)
+                    gradient += shifted_scale[:, None] * ascent
+                store_tile(dense(feature_factors_ptr, 0, num_rows, width), rows, columns, tile)
+                store_tile(dense(feature_factors_ptr, 1, num_rows, width), rows, columns, delta_tile)
+                store_tile(delta_grad, rows, columns, gradient)
+        elif PHASE == 1:
+            if own_tile(error)[2]:
+                store_tile(error_grad, rows, columns, to_classes(delta_grad, head, rows, columns, PRECISE))
+                slope = slope_tile(intra_logits, factual, rows, columns)
+                store_tile(error, rows, columns, -miss[:, None] * slope)
+        elif PHASE == 2:
+            at_label = tl.zeros((BLOCK_ROWS,), tl.float32)  # gq_j
+            along_error = tl.zeros((BLOCK_ROWS,), tl.float32)  # q·gq
+            for start in range(0, num_intra, BLOCK_COLUMNS):
+                classes = start + tl.arange(0, BLOCK_COLUMNS)
+                tile = load_tile(error_grad, rows, classes)
+                at_label += tl.sum(tl.where(classes[None, :] == labels[:, None], tile, 0.0), 1)
+                along_error += tl.sum(load_tile(error, rows, classes) * tile, 1)
+            hit = sigmoid(log_odds(factual))
+            factual_scale = -scale * intra * cost_derivative(-log_odds(factual), LOG_SURROGATE)
+            slope = slope_tile(intra_logits, factual, rows, columns)
+            probability = tl.where(columns[None, :] == labels[:, None], hit[:, None], -miss[:, None] * slope)
+            centred = (load_tile(error_grad, rows, columns) - at_label[:, None]) - along_error[:, None]
+            gradient = shifted_scale[:, None] * slope_tile(shifted_intra_logits, shifted, rows, columns)
+            store_tile(shifted_grad, rows, columns, gradient)
+            gradient += factual_scale[:, None] * slope + probability * centred
+            store_tile(both_grads, rows, columns, gradient)
+        elif in_features:
+            gradient = to_features(both_grads, head, rows, columns, PRECISE)
+            tile, delta_tile = load_tile(features, rows, columns), load_tile(delta, rows, columns)
+            by_factual, by_shifted = _distance_gradients(tile, delta_tile, divergence, in_width)
+            gradient += (gamma * scale)[:, None] * (by_factual + by_shifted)
+            if logits_ptr is not None:
+                gradient += load_tile(inter_grad, rows, columns)
+            store_tile((features_grad_ptr, num_rows, width, width), rows, columns, gradient)
 
-    # q and gq
-    at_label = tl.zeros((BLOCK_ROWS,), tl.float32)  # gq_j
-    along_error = tl.zeros((BLOCK_ROWS,), tl.float32)  # q·gq
-    for start in range(0, num_intra, BLOCK_COLUMNS):
-        classes = start + tl.arange(0, BLOCK_COLUMNS)
-        gradient = to_classes(delta_grad, head, rows, classes, PRECISE)
-        error_tile = -miss[:, None] * slope_tile(intra_logits, factual, rows, classes)
-        at_label += tl.sum(tl.where(classes[None, :] == labels[:, None], gradient, 0.0), 1)
-        along_error += tl.sum(error_tile * gradient, 1)
-        store_tile(error, rows, classes, error_tile)
-        store_tile(error_grad, rows, classes, gradient)
-    tl.debug_barrier()
+    elif PHASE == 3:  # here a tile's rows are classes
+        if part == 1:
+            if own_tile(head)[2]:
+                left = (class_factors_ptr, num_rows * _NUM_PAIRED, num_intra, num_intra)
+                right = (feature_factors_ptr, num_rows * _NUM_PAIRED, width, width)
+                head_grad = (intra_weight_grad_ptr, num_intra, width, width)
+                store_tile(head_grad, rows, columns, to_weights(left, right, rows, columns, PRECISE))
+                if tl.program_id(1) == 0:
+                    tl.store(intra_bias_grad_ptr + rows, _sum_rows(both_grads, rows), mask=rows < num_intra)
+        elif logits_ptr is not None:
+            weight_grad = (new_weight_grad_ptr, num_classes, width, width)
+            if own_tile(weight_grad)[2]:
+                by_class = (shifted_logits_grad_ptr, num_rows, num_classes, num_classes)
+                product = to_weights(by_class, dense(shifts_ptr, 1, num_rows, width), rows, columns, PRECISE)
+                store_tile(weight_grad, rows, columns, product)
 
-    # gz̄ and gz
-    hit = sigmoid(log_odds(factual))
-    for start in range(0, num_intra, BLOCK_COLUMNS):
-        classes = start + tl.arange(0, BLOCK_COLUMNS)
-        slope = slope_tile(intra_logits, factual, rows, classes)
-        probability = tl.where(classes[None, :] == labels[:, None], hit[:, None], -miss[:, None] * slope)
-        centred = (load_tile(error_grad, rows, classes) - at_label[:, None]) - along_error[:, None]
-        gradient = shifted_scale[:, None] * slope_tile(shifted_intra_logits, shifted, rows, classes)
-        store_tile(shifted_grad, rows, classes, gradient)
-        store_tile(
-            both_grads, rows, classes, gradient + factual_scale[:, None] * slope + probability * centred
-        )
-    tl.debug_barrier()
-
-    if logits_ptr is not None:
-        logits = (logits_ptr, num_rows, num_classes, num_classes)
-        shifted_logits = (shifted_logits_ptr, num_rows, num_classes, num_classes)
-        new_weight = (new_weight_ptr, num_classes, width, new_weight_stride)
+    elif logits_ptr is not None and PHASE < 2:
         first = tl.zeros((BLOCK_ROWS,), tl.int32) + num_old
         last = tl.zeros((BLOCK_ROWS,), tl.int32) + num_classes
         statistics = (statistics_ptr + NUM_STATISTICS * num_rows, NUM_STATISTICS, num_rows, num_rows)
-        main, shifted_main, inter_divergence, inter_share = load_statistics(statistics, rows, first, last)
-        inter_scale = upstream * inter_share
-        sign = tl.where(labels >= 0, -1.0, 1.0)
-        main_scale = lam * inter_scale * sign * cost_derivative(sign * log_odds(main), LOG_SURROGATE)
-        necessity = tl.where(labels >= 0, cost_derivative(log_odds(shifted_main), LOG_SURROGATE), 0.0)
-        shifted_main_scale = lam * inter_scale * necessity
-
-        # gō and go
-        for start in range(lane_start, num_classes, lane_step):
-            classes = start + tl.arange(0, BLOCK_COLUMNS)
-            gradient = shifted_main_scale[:, None] * slope_tile(shifted_logits, shifted_main, rows, classes)
-            store_tile((shifted_logits_grad_ptr, num_rows, num_classes, num_classes), rows, classes, gradient)
-            gradient += main_scale[:, None] * slope_tile(logits, main, rows, classes)
-            store_tile((logits_grad_ptr, num_rows, num_classes, num_classes), rows, classes, gradient)
-
-    # gc and gc̃
-    for start in range(lane_start, width, lane_step):
-        columns = start + tl.arange(0, BLOCK_COLUMNS)
-        mask = (columns < width)[None, :]
-        gradient = to_features(both_grads, head, rows, columns, PRECISE)
-        if logits_ptr is not None:
-            ascent = slope_to_features(shifted_logits, shifted_main, new_weight, rows, columns, PRECISE)
-            gradient += (-2.0 * beta * shifted_main_scale)[:, None] * ascent
-        tile = load_tile(features, rows, columns)
-        by_factual, by_shifted = _distance_gradients(tile, load_tile(delta, rows, columns), divergence, mask)
-        gradient += (gamma * scale)[:, None] * (by_factual + by_shifted)
-        if logits_ptr is not None:
+        factual, shifted, divergence, share = load_statistics(statistics, rows, first, last)
+        scale = upstream * share
+        shifted_logits_grad = (shifted_logits_grad_ptr, num_rows, num_classes, num_classes)
+        if PHASE == 0:
+            logits = (logits_ptr, num_rows, num_classes, num_classes)
+            shifted_logits = (shifted_logits_ptr, num_rows, num_classes, num_classes)
+            necessity = tl.where(labels >= 0, cost_derivative(log_odds(shifted), LOG_SURROGATE), 0.0)
+            gradient = (lam * scale * necessity)[:, None] * slope_tile(shifted_logits, shifted, rows, columns)
+            store_tile(shifted_logits_grad, rows, columns, gradient)
+            sign = tl.where(labels >= 0, -1.0, 1.0)
+            factual_scale = lam * scale * sign * cost_derivative(sign * log_odds(factual), LOG_SURROGATE)
+            gradient += factual_scale[:, None] * slope_tile(logits, factual, rows, columns)
+            store_tile((logits_grad_ptr, num_rows, num_classes, num_classes), rows, columns, gradient)
+        elif in_features:
+            new_weight = (new_weight_ptr, num_classes, width, new_weight_stride)
+            gradient = -2.0 * beta * to_features(shifted_logits_grad, new_weight, rows, columns, PRECISE)
+            tile = load_tile(features, rows, columns)
             residual = tile - load_tile((projected_ptr, num_rows, width, width), rows, columns)
-            by_factual, by_shifted = _distance_gradients(tile, -2.0 * beta * residual, inter_divergence, mask)
-            gradient += (gamma * inter_scale)[:, None] * (by_factual + (1.0 - 2.0 * beta) * by_shifted)
+            by_factual, by_shifted = _distance_gradients(tile, -2.0 * beta * residual, divergence, in_width)
+            gradient += (gamma * scale)[:, None] * (by_factual + (1.0 - 2.0 * beta) * by_shifted)
+            store_tile(inter_grad, rows, columns, gradient)
             projected_grad = (projected_grad_ptr, num_rows, width, width)
-            store_tile(projected_grad, rows, columns, -2.0 * inter_scale[:, None] * residual)
-        store_tile((features_grad_ptr, num_rows, width, width), rows, columns, gradient)
+            store_tile(projected_grad, rows, columns, -2.0 * scale[:, None] * residual)

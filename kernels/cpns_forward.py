@@ -1,14 +1,18 @@
 """The forward CPNS kernel. `cpns_tiles` defines matrix, split, slope and φ.
 
-B rows, d features, J intra outputs, K main outputs. Program (i, 0) computes the intra part of row block i and
-program (i, 1) its inter part. With m the log-odds of the factual logits, m̄ that of the counterfactual ones,
-and t the slope of z:
+B rows, d features, J intra outputs, K main outputs. With m the log-odds of the factual logits, m̄ that of the
+counterfactual ones, and t the slope of z:
 
     intra   z = Ac + a    Δ = Aᵀ(p − e_j) = −sigmoid(−m)·Aᵀt    z̄ = z + AΔ    risk = φ(−m) + φ(m̄)
     inter   δ = −2β(c − c̃)    ō = o + Uδ    risk = φ(−m) + φ(m̄) on a new row, φ(m) on an old one
 
-Whole rows of z, Δ, z̄, δ and ō do not fit in registers, and the backward pass needs them anyway, so each goes
-through global memory. Another thread of the program reads it back, hence the barriers.
+The phases, and what a program computes in each:
+
+    phase   intra part        inter part
+    0       a tile of z       a tile of δ
+    1       a tile of Δ
+    2       a tile of z̄       a tile of ō
+    3       the terms of a few whole rows, in either part
 """
 
 import triton
@@ -16,13 +20,14 @@ import triton.language as tl
 
 from cpns.kernels.cpns_tiles import (
     BLOCK_COLUMNS,
-    BLOCK_ROWS,
     LOWEST,
     NUM_STATISTICS,
     cost,
     dense,
+    load_labels,
     load_tile,
     log_odds,
+    own_tile,
     sigmoid,
     slope_to_features,
     store_statistics,
@@ -42,6 +47,9 @@ NUM_LOSS_VALUES = 2
 NUM_VALUES = 11
 
 _BLOCK_LABELS = tl.constexpr(256)
+# The last phase has no matrix product, and walks along whole rows. Flat tiles make that walk short.
+TERM_ROWS = tl.constexpr(4)
+_TERM_COLUMNS = tl.constexpr(256)
 
 
 @triton.jit
@@ -69,14 +77,16 @@ def _extend_sum_exp(peak: tl.tensor, total: tl.tensor, tile: tl.tensor, mask: tl
 
 
 @triton.jit
-def _split_logits(logits: tl.tuple, rows: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tuple:
+def _split_logits(
+    logits: tl.tuple, rows: tl.tensor, first: tl.tensor, last: tl.tensor, COLUMNS: tl.constexpr
+) -> tl.tuple:
     """Return the split, and whether the group holds a logit above all others."""
-    inside_peak = tl.full((BLOCK_ROWS,), LOWEST, tl.float32)
-    outside_peak = tl.full((BLOCK_ROWS,), LOWEST, tl.float32)
-    inside_total = tl.zeros((BLOCK_ROWS,), tl.float32)
-    outside_total = tl.zeros((BLOCK_ROWS,), tl.float32)
-    for start in range(0, logits[2], BLOCK_COLUMNS):
-        classes = start + tl.arange(0, BLOCK_COLUMNS)
+    inside_peak = tl.full(rows.shape, LOWEST, tl.float32)
+    outside_peak = tl.full(rows.shape, LOWEST, tl.float32)
+    inside_total = tl.zeros(rows.shape, tl.float32)
+    outside_total = tl.zeros(rows.shape, tl.float32)
+    for start in range(0, logits[2], COLUMNS):
+        classes = start + tl.arange(0, COLUMNS)
         tile = load_tile(logits, rows, classes)
         in_group = (classes[None, :] >= first[:, None]) & (classes[None, :] < last[:, None])
         elsewhere = (classes < logits[2])[None, :] & ~in_group
@@ -91,13 +101,13 @@ def _split_logits(logits: tl.tuple, rows: tl.tensor, first: tl.tensor, last: tl.
 @triton.jit
 def _divergence(features: tl.tuple, shift: tl.tuple, rows: tl.tensor) -> tl.tuple:
     """Return lse c, lse c̄ and D(c, c̄) = lse c̄ − lse c − Σ σ(c)·shift, for c̄ = c + shift."""
-    peak = tl.full((BLOCK_ROWS,), LOWEST, tl.float32)
-    shifted_peak = tl.full((BLOCK_ROWS,), LOWEST, tl.float32)
-    total = tl.zeros((BLOCK_ROWS,), tl.float32)
-    shifted_total = tl.zeros((BLOCK_ROWS,), tl.float32)
-    weighted_shift = tl.zeros((BLOCK_ROWS,), tl.float32)
-    for start in range(0, features[2], BLOCK_COLUMNS):
-        columns = start + tl.arange(0, BLOCK_COLUMNS)
+    peak = tl.full(rows.shape, LOWEST, tl.float32)
+    shifted_peak = tl.full(rows.shape, LOWEST, tl.float32)
+    total = tl.zeros(rows.shape, tl.float32)
+    shifted_total = tl.zeros(rows.shape, tl.float32)
+    weighted_shift = tl.zeros(rows.shape, tl.float32)
+    for start in range(0, features[2], _TERM_COLUMNS):
+        columns = start + tl.arange(0, _TERM_COLUMNS)
         mask = (columns < features[2])[None, :]
         tile = load_tile(features, rows, columns)
         shift_tile = load_tile(shift, rows, columns)
@@ -117,15 +127,13 @@ def _apply_head(
     base: tl.tuple,
     source: tl.tuple,
     weight: tl.tuple,
-    rows: tl.tensor,
     PRECISE: tl.constexpr,
 ) -> None:
-    """Write result = base + source · weightᵀ, and wait until the whole program can read it."""
-    for start in range(0, weight[1], BLOCK_COLUMNS):
-        classes = start + tl.arange(0, BLOCK_COLUMNS)
+    """Write this program's tile of result = base + source · weightᵀ."""
+    rows, classes, inside = own_tile(result)
+    if inside:
         product = to_classes(source, weight, rows, classes, PRECISE)
         store_tile(result, rows, classes, load_tile(base, rows, classes) + product)
-    tl.debug_barrier()
 
 
 @triton.jit
@@ -163,89 +171,97 @@ def cpns_forward_kernel(
     intra: tl.tensor,
     LOG_SURROGATE: tl.constexpr,
     PRECISE: tl.constexpr,
+    PHASE: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    part = tl.program_id(1)
+    part = tl.program_id(2)
     features = (features_ptr, num_rows, width, width)
     shift = dense(shifts_ptr, part, num_rows, width)
-    statistics = (statistics_ptr + part * NUM_STATISTICS * num_rows, NUM_STATISTICS, num_rows, num_rows)
-    values = (values_ptr, num_rows)
-
-    labels = tl.load(labels_ptr + rows, mask=rows < num_rows, other=-1).to(tl.int32)
-    is_new = labels >= 0
-    if new_count_ptr is None:
-        new_count = _count_new_rows(labels_ptr, num_rows)
-    else:
-        new_count = tl.load(new_count_ptr).to(tl.float32)
-    new_share = tl.where(is_new, _reciprocal(new_count), 0.0)
-
-    zero = tl.zeros((BLOCK_ROWS,), tl.float32)
-    loss, risk, distance, projection, indicator, pns = zero, zero, zero, zero, zero, zero
-    if part == 0:
-        head = (intra_weight_ptr, num_intra, width, width)
-        bias = (intra_bias_ptr, num_rows, num_intra, 0)
-        intra_logits = dense(intra_logits_ptr, 0, num_rows, num_intra)
-        shifted_intra_logits = dense(intra_logits_ptr, 1, num_rows, num_intra)
-
-        _apply_head(intra_logits, bias, features, head, rows, PRECISE)
-        factual, wins = _split_logits(intra_logits, rows, labels, labels + 1)
-        miss = tl.where(is_new, sigmoid(-log_odds(factual)), 0.0)  # 1 − p_j
-        for start in range(0, width, BLOCK_COLUMNS):
-            columns = start + tl.arange(0, BLOCK_COLUMNS)
-            ascent = slope_to_features(intra_logits, factual, head, rows, columns, PRECISE)
-            store_tile(shift, rows, columns, -miss[:, None] * ascent)
-        tl.debug_barrier()
-        _apply_head(shifted_intra_logits, intra_logits, shift, head, rows, PRECISE)
-        shifted, still_wins = _split_logits(shifted_intra_logits, rows, labels, labels + 1)
-        divergence = _divergence(features, shift, rows)
-
-        # A single output has no necessity term, and its other terms are 0.
-        share = tl.where((intra != 0) & (num_intra > 1), new_share, 0.0)
-        # Raising on a label beyond the head would need the host; a NaN is the loudest signal left.
-        share = tl.where(labels < num_intra, share, float("nan"))
-        store_statistics(statistics, rows, factual, shifted, divergence, share)
-        odds, shifted_odds = log_odds(factual), log_odds(shifted)
-        risk = share * (cost(-odds, LOG_SURROGATE) + cost(shifted_odds, LOG_SURROGATE))
-        distance = share * divergence[2]
-        indicator = share * (tl.where(wins, 0.0, 1.0) + tl.where(still_wins, 1.0, 0.0))
-        pns = share * (sigmoid(odds) - sigmoid(shifted_odds))
-        loss = intra * risk + gamma * distance
-    elif logits_ptr is not None:
+    head = (intra_weight_ptr, num_intra, width, width)
+    intra_logits = dense(intra_logits_ptr, 0, num_rows, num_intra)
+    shifted_intra_logits = dense(intra_logits_ptr, 1, num_rows, num_intra)
+    if logits_ptr is not None:
         logits = (logits_ptr, num_rows, num_classes, num_classes)
         shifted_logits = (shifted_logits_ptr, num_rows, num_classes, num_classes)
         projected = (projected_ptr, num_rows, width, width)
         new_weight = (new_weight_ptr, num_classes, width, new_weight_stride)
 
-        for start in range(0, width, BLOCK_COLUMNS):
-            columns = start + tl.arange(0, BLOCK_COLUMNS)
+    if PHASE == 0:
+        if part == 0:
+            _apply_head(intra_logits, (intra_bias_ptr, num_rows, num_intra, 0), features, head, PRECISE)
+        elif logits_ptr is not None:
+            rows, columns, _ = own_tile(shift)
             residual = load_tile(features, rows, columns) - load_tile(projected, rows, columns)
-            projection += tl.sum(residual * residual, 1)
             store_tile(shift, rows, columns, -2.0 * beta * residual)
-        tl.debug_barrier()
-        _apply_head(shifted_logits, logits, shift, new_weight, rows, PRECISE)
-        first = tl.zeros((BLOCK_ROWS,), tl.int32) + num_old
-        last = tl.zeros((BLOCK_ROWS,), tl.int32) + num_classes
-        factual = _split_logits(logits, rows, first, last)[0]
-        shifted = _split_logits(shifted_logits, rows, first, last)[0]
-        divergence = _divergence(features, shift, rows)
+    elif PHASE == 1:
+        rows, columns, _ = own_tile(shift)
+        labels = load_labels(labels_ptr, rows, num_rows)
+        split = _split_logits(intra_logits, rows, labels, labels + 1, BLOCK_COLUMNS)[0]
+        miss = tl.where(labels >= 0, sigmoid(-log_odds(split)), 0.0)  # 1 − p_j
+        ascent = slope_to_features(intra_logits, split, head, rows, columns, PRECISE)
+        store_tile(shift, rows, columns, -miss[:, None] * ascent)
+    elif PHASE == 2:
+        if part == 0:
+            _apply_head(shifted_intra_logits, intra_logits, shift, head, PRECISE)
+        elif logits_ptr is not None:
+            _apply_head(shifted_logits, logits, shift, new_weight, PRECISE)
+    else:
+        rows = tl.program_id(0) * TERM_ROWS + tl.arange(0, TERM_ROWS)
+        statistics = (statistics_ptr + part * NUM_STATISTICS * num_rows, NUM_STATISTICS, num_rows, num_rows)
+        labels = load_labels(labels_ptr, rows, num_rows)
+        is_new = labels >= 0
+        if new_count_ptr is None:
+            new_count = _count_new_rows(labels_ptr, num_rows)
+        else:
+            new_count = tl.load(new_count_ptr).to(tl.float32)
+        new_share = tl.where(is_new, _reciprocal(new_count), 0.0)
 
-        row_count = num_rows if row_count_ptr is None else tl.load(row_count_ptr)
-        share = zero + _reciprocal(row_count.to(tl.float32))
-        store_statistics(statistics, rows, factual, shifted, divergence, share)
-        odds, shifted_odds = log_odds(factual), log_odds(shifted)
-        necessity = tl.where(is_new, cost(shifted_odds, LOG_SURROGATE), 0.0)
-        risk = share * (cost(tl.where(is_new, -odds, odds), LOG_SURROGATE) + necessity)
-        distance = share * divergence[2]
-        projection *= share
-        errors = tl.where((odds > 0) != is_new, 1.0, 0.0) + tl.where((shifted_odds > 0) & is_new, 1.0, 0.0)
-        indicator = share * errors
-        pns = new_share * (sigmoid(odds) - sigmoid(shifted_odds))
-        loss = lam * risk + gamma * distance + projection
+        zero = tl.zeros((TERM_ROWS,), tl.float32)
+        loss, risk, distance, projection, indicator, pns = zero, zero, zero, zero, zero, zero
+        if part == 0:
+            factual, wins = _split_logits(intra_logits, rows, labels, labels + 1, _TERM_COLUMNS)
+            shifted, still_wins = _split_logits(shifted_intra_logits, rows, labels, labels + 1, _TERM_COLUMNS)
+            divergence = _divergence(features, shift, rows)
 
-    _store_value(values, _LOSS + part, rows, loss)
-    _store_value(values, _RISK + part, rows, risk)
-    _store_value(values, _DISTANCE + part, rows, distance)
-    _store_value(values, _INDICATOR + part, rows, indicator)
-    _store_value(values, _PNS + part, rows, pns)
-    if part == 1:
-        _store_value(values, _PROJECTION, rows, projection)
+            # A single output has no necessity term, and its other terms are 0.
+            share = tl.where((intra != 0) & (num_intra > 1), new_share, 0.0)
+            # Raising on a label beyond the head would need the host; a NaN is the loudest signal left.
+            share = tl.where(labels < num_intra, share, float("nan"))
+            store_statistics(statistics, rows, factual, shifted, divergence, share)
+            odds, shifted_odds = log_odds(factual), log_odds(shifted)
+            risk = share * (cost(-odds, LOG_SURROGATE) + cost(shifted_odds, LOG_SURROGATE))
+            distance = share * divergence[2]
+            indicator = share * (tl.where(wins, 0.0, 1.0) + tl.where(still_wins, 1.0, 0.0))
+            pns = share * (sigmoid(odds) - sigmoid(shifted_odds))
+            loss = intra * risk + gamma * distance
+        elif logits_ptr is not None:
+            for start in range(0, width, _TERM_COLUMNS):
+                columns = start + tl.arange(0, _TERM_COLUMNS)
+                residual = load_tile(features, rows, columns) - load_tile(projected, rows, columns)
+                projection += tl.sum(residual * residual, 1)
+            first = tl.zeros((TERM_ROWS,), tl.int32) + num_old
+            last = tl.zeros((TERM_ROWS,), tl.int32) + num_classes
+            factual = _split_logits(logits, rows, first, last, _TERM_COLUMNS)[0]
+            shifted = _split_logits(shifted_logits, rows, first, last, _TERM_COLUMNS)[0]
+            divergence = _divergence(features, shift, rows)
+
+            row_count = num_rows if row_count_ptr is None else tl.load(row_count_ptr)
+            share = zero + _reciprocal(row_count.to(tl.float32))
+            store_statistics(statistics, rows, factual, shifted, divergence, share)
+            odds, shifted_odds = log_odds(factual), log_odds(shifted)
+            necessity = tl.where(is_new, cost(shifted_odds, LOG_SURROGATE), 0.0)
+            risk = share * (cost(tl.where(is_new, -odds, odds), LOG_SURROGATE) + necessity)
+            distance = share * divergence[2]
+            projection *= share
+            wrong = tl.where((odds > 0) != is_new, 1.0, 0.0)
+            indicator = share * (wrong + tl.where((shifted_odds > 0) & is_new, 1.0, 0.0))
+            pns = new_share * (sigmoid(odds) - sigmoid(shifted_odds))
+            loss = lam * risk + gamma * distance + projection
+
+        values = (values_ptr, num_rows)
+        _store_value(values, _LOSS + part, rows, loss)
+        _store_value(values, _RISK + part, rows, risk)
+        _store_value(values, _DISTANCE + part, rows, distance)
+        _store_value(values, _INDICATOR + part, rows, indicator)
+        _store_value(values, _PNS + part, rows, pns)
+        if part == 1:
+            _store_value(values, _PROJECTION, rows, projection)

@@ -4,19 +4,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton import cdiv
 
-from cpns.kernels.cpns_backward import NUM_CLASS_FACTORS, NUM_FEATURE_FACTORS, cpns_backward_kernel
-from cpns.kernels.cpns_forward import NUM_LOSS_VALUES, NUM_VALUES, cpns_forward_kernel
+from cpns.kernels.cpns_backward import NUM_FACTORS, cpns_backward_kernel
+from cpns.kernels.cpns_forward import NUM_LOSS_VALUES, NUM_VALUES, TERM_ROWS, cpns_forward_kernel
 from cpns.kernels.cpns_tiles import BLOCK_COLUMNS, BLOCK_ROWS, NUM_STATISTICS
 
 # With four warps a tile no longer fits in their registers.
 LAUNCH_OPTIONS = {"num_warps": 8, "num_stages": 3}
-# About the number of multiprocessors of the smaller GPUs. Lanes repeat work, so they only fill idle ones.
-_TARGET_PROGRAMS = 64
 
 
-def _count_blocks(size: int, block: int) -> int:
-    return -(-size // block)
+def _covering(*parts: Tensor | None) -> tuple[int, int, int]:
+    """The grid of a phase whose parts each fill a matrix of these shapes. Absent parts come last."""
+    heights, widths = zip(*(part.shape for part in parts if part is not None), strict=True)
+    return cdiv(max(heights), BLOCK_ROWS.value), cdiv(max(widths), BLOCK_COLUMNS.value), len(heights)
+
+
+def _launch(kernel: Any, grids: list[tuple[int, int, int]], **arguments: Any) -> None:
+    # Triton launches on the current device, wherever the tensors are.
+    with torch.cuda.device_of(arguments["features_ptr"]):
+        for phase, grid in enumerate(grids):
+            kernel[grid](**arguments, PHASE=phase, **LAUNCH_OPTIONS)
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:
@@ -85,26 +93,31 @@ def loss_forward(
     """Return the loss, the other fields of `CpnsTerms` as a vector, and four tensors for the backward."""
     values = features.new_empty((NUM_VALUES, len(features)), dtype=torch.float32)
     statistics, intra_logits, shifts, shifted_logits = _allocate_saved(features, intra_weight, logits)
-    # Triton launches on the current device, wherever the tensors are.
-    with torch.cuda.device_of(features):
-        cpns_forward_kernel[_count_blocks(len(features), BLOCK_ROWS.value), 2](
-            **_shared_arguments(features, intra_weight, intra_labels, logits, new_weight, projected),
-            intra_bias_ptr=intra_bias.contiguous(),
-            new_count_ptr=new_count,
-            row_count_ptr=row_count,
-            values_ptr=values,
-            statistics_ptr=statistics,
-            intra_logits_ptr=intra_logits,
-            shifts_ptr=shifts,
-            shifted_logits_ptr=shifted_logits,
-            num_old=num_old,
-            beta=beta,
-            lam=lam,
-            gamma=gamma,
-            intra=intra,
-            LOG_SURROGATE=log_surrogate,
-            **LAUNCH_OPTIONS,
-        )
+    grids = [
+        _covering(intra_logits[0], projected),
+        _covering(features),
+        _covering(intra_logits[1], logits),
+        (cdiv(len(features), TERM_ROWS.value), 1, 2),
+    ]
+    _launch(
+        cpns_forward_kernel,
+        grids,
+        **_shared_arguments(features, intra_weight, intra_labels, logits, new_weight, projected),
+        intra_bias_ptr=intra_bias.contiguous(),
+        new_count_ptr=new_count,
+        row_count_ptr=row_count,
+        values_ptr=values,
+        statistics_ptr=statistics,
+        intra_logits_ptr=intra_logits,
+        shifts_ptr=shifts,
+        shifted_logits_ptr=shifted_logits,
+        num_old=num_old,
+        beta=beta,
+        lam=lam,
+        gamma=gamma,
+        intra=intra,
+        LOG_SURROGATE=log_surrogate,
+    )
     loss, report = values[:NUM_LOSS_VALUES].sum(), values[NUM_LOSS_VALUES:].sum(1)
     return loss, report, statistics, intra_logits, shifts, shifted_logits
 
@@ -121,9 +134,30 @@ def _fake_forward(
     )
 
 
-def _allocate_gradient(tensor: Tensor | None, features: Tensor) -> Tensor:
-    """An operator cannot return None, so an absent input gets an empty gradient."""
-    return features.new_empty(0) if tensor is None else tensor.new_empty(tensor.shape)
+def _allocate_gradients(
+    features: Tensor,
+    intra_weight: Tensor,
+    logits: Tensor | None,
+    new_weight: Tensor | None,
+    projected: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Those of c, A, a, o, U and c̃. An operator cannot return None, so an absent input gets an empty one."""
+
+    def like(tensor: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
+        return (
+            features.new_empty(0, dtype=dtype)
+            if tensor is None
+            else tensor.new_empty(tensor.shape, dtype=dtype)
+        )
+
+    return (
+        like(features),
+        like(intra_weight, torch.float32),
+        features.new_empty(intra_weight.shape[0], dtype=torch.float32),
+        like(logits),
+        like(new_weight, torch.float32),
+        like(projected),
+    )
 
 
 @torch.library.custom_op("cpns::loss_backward", mutates_args=())
@@ -148,44 +182,43 @@ def loss_backward(
     hold_delta: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Return the gradients of c, A, a, o, U and c̃. Those of A, a and U are fp32."""
-    num_rows, width = features.shape
-    row_blocks = _count_blocks(num_rows, BLOCK_ROWS.value)
-    lanes = max(1, min(_TARGET_PROGRAMS // row_blocks, _count_blocks(width, BLOCK_COLUMNS.value)))
-    features_grad, logits_grad, projected_grad = (
-        _allocate_gradient(tensor, features) for tensor in (features, logits, projected)
+    gradients = _allocate_gradients(features, intra_weight, logits, new_weight, projected)
+    features_grad, intra_weight_grad, intra_bias_grad, logits_grad, new_weight_grad, projected_grad = (
+        gradients
     )
-    shifted_logits_grad = torch.empty_like(shifted_logits)
-    class_factors = shifts.new_empty((lanes, NUM_CLASS_FACTORS.value, num_rows, len(intra_weight)))
-    feature_factors = shifts.new_empty((lanes, NUM_FEATURE_FACTORS.value, num_rows, width))
-    with torch.cuda.device_of(features):
-        cpns_backward_kernel[row_blocks, lanes](
-            **_shared_arguments(features, intra_weight, intra_labels, logits, new_weight, projected),
-            upstream_ptr=upstream,
-            statistics_ptr=statistics,
-            intra_logits_ptr=intra_logits,
-            shifts_ptr=shifts,
-            shifted_logits_ptr=shifted_logits,
-            features_grad_ptr=features_grad,
-            logits_grad_ptr=logits_grad,
-            projected_grad_ptr=projected_grad,
-            shifted_logits_grad_ptr=shifted_logits_grad,
-            class_factors_ptr=class_factors,
-            feature_factors_ptr=feature_factors,
-            num_old=num_old,
-            beta=beta,
-            lam=lam,
-            gamma=gamma,
-            intra=intra,
-            LOG_SURROGATE=log_surrogate,
-            HOLD_DELTA=hold_delta,
-            **LAUNCH_OPTIONS,
-        )
-    with torch.autocast(features.device.type, enabled=False):
-        paired = class_factors[0, : NUM_FEATURE_FACTORS.value]
-        intra_weight_grad = paired.flatten(0, 1).T @ feature_factors[0].flatten(0, 1)
-        intra_bias_grad = paired[0].sum(0)
-        new_weight_grad = shifts.new_empty(0) if logits is None else shifted_logits_grad.T @ shifts[1]
-    return features_grad, intra_weight_grad, intra_bias_grad, logits_grad, new_weight_grad, projected_grad
+    grids = [
+        _covering(features, logits),
+        _covering(intra_logits[0], projected),
+        _covering(intra_logits[0]),
+        _covering(features, intra_weight, new_weight),
+    ]
+    _launch(
+        cpns_backward_kernel,
+        grids,
+        **_shared_arguments(features, intra_weight, intra_labels, logits, new_weight, projected),
+        upstream_ptr=upstream,
+        statistics_ptr=statistics,
+        intra_logits_ptr=intra_logits,
+        shifts_ptr=shifts,
+        shifted_logits_ptr=shifted_logits,
+        features_grad_ptr=features_grad,
+        intra_weight_grad_ptr=intra_weight_grad,
+        intra_bias_grad_ptr=intra_bias_grad,
+        logits_grad_ptr=logits_grad,
+        new_weight_grad_ptr=new_weight_grad,
+        projected_grad_ptr=projected_grad,
+        shifted_logits_grad_ptr=torch.empty_like(shifted_logits),
+        class_factors_ptr=shifts.new_empty((NUM_FACTORS.value, *intra_logits.shape[1:])),
+        feature_factors_ptr=shifts.new_empty((NUM_FACTORS.value, *features.shape)),
+        num_old=num_old,
+        beta=beta,
+        lam=lam,
+        gamma=gamma,
+        intra=intra,
+        LOG_SURROGATE=log_surrogate,
+        HOLD_DELTA=hold_delta,
+    )
+    return gradients
 
 
 @loss_backward.register_fake
@@ -199,14 +232,7 @@ def _fake_backward(
     projected: Tensor | None,
     *rest: Any,
 ) -> tuple[Tensor, ...]:
-    return (
-        _allocate_gradient(features, features),
-        _allocate_gradient(intra_weight, features).float(),
-        features.new_empty(intra_weight.shape[0], dtype=torch.float32),
-        _allocate_gradient(logits, features),
-        _allocate_gradient(new_weight, features).float(),
-        _allocate_gradient(projected, features),
-    )
+    return _allocate_gradients(features, intra_weight, logits, new_weight, projected)
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

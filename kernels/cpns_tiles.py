@@ -10,6 +10,10 @@ group's log-odds is m = inside − outside, its probability is sigmoid(m), and
     ∂m/∂logit_k = exp(logit_k − inside) in the group, −exp(logit_k − outside) elsewhere.
 
 That vector is the *slope*. A *split* is the tuple (first, last, inside, outside), each per row.
+
+A batch has few rows, so a program that took whole rows would leave most of a GPU idle and walk through every
+class alone. Each pass is therefore cut into *phases*, one launch each, in which a program computes one tile.
+Its ids are the tile's row, the tile's column and the *part*, and what one phase writes the next can read.
 """
 
 import triton
@@ -28,6 +32,19 @@ LOWEST = tl.constexpr(-1e30)
 def dense(pointer: tl.tensor, index: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tuple:
     """Matrix number `index` of a contiguous [·, height, width] array."""
     return pointer + index * height.to(tl.int64) * width, height, width, width
+
+
+@triton.jit
+def own_tile(matrix: tl.tuple) -> tl.tuple:
+    """This program's rows and columns, and whether they touch `matrix`: a grid covers its largest part."""
+    top, left = tl.program_id(0) * BLOCK_ROWS, tl.program_id(1) * BLOCK_COLUMNS
+    inside = (top < matrix[1]) & (left < matrix[2])
+    return top + tl.arange(0, BLOCK_ROWS), left + tl.arange(0, BLOCK_COLUMNS), inside
+
+
+@triton.jit
+def load_labels(labels_ptr: tl.tensor, rows: tl.tensor, num_rows: tl.tensor) -> tl.tensor:
+    return tl.load(labels_ptr + rows, mask=rows < num_rows, other=-1).to(tl.int32)
 
 
 @triton.jit
@@ -95,6 +112,19 @@ def to_features(
         classes = start + tl.arange(0, BLOCK_COLUMNS)
         source_tile = load_tile(source, rows, classes)
         total = _add_product(total, source_tile, load_tile(weight, classes, columns), PRECISE)
+    return total
+
+
+@triton.jit
+def to_weights(
+    left: tl.tuple, right: tl.tuple, classes: tl.tensor, columns: tl.tensor, PRECISE: tl.constexpr
+) -> tl.tensor:
+    """A tile of leftᵀ · right, for left [n, classes] and right [n, d]."""
+    total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
+    for start in range(0, left[1], BLOCK_COLUMNS):
+        rows = start + tl.arange(0, BLOCK_COLUMNS)
+        left_tile = tl.trans(load_tile(left, rows, classes))
+        total = _add_product(total, left_tile, load_tile(right, rows, columns), PRECISE)
     return total
 
 

@@ -94,7 +94,7 @@ cpns_loss(*inputs, backend="triton")
 
 
 @needs_triton
-def test_one_launch_forward_and_one_backward():
+def test_four_launches_forward_and_four_backward():
     from cpns.kernels.cpns_op import cpns_backward_kernel, cpns_forward_kernel
 
     kernel_type = type(cpns_forward_kernel)
@@ -102,9 +102,9 @@ def test_one_launch_forward_and_one_backward():
     batch["features"].requires_grad_()
     with mock.patch.object(kernel_type, "run", autospec=True, side_effect=kernel_type.run) as launch:
         loss = cpns_loss(**batch, backend="triton").loss
-        assert [call.args[0] for call in launch.call_args_list] == [cpns_forward_kernel]
+        assert [call.args[0] for call in launch.call_args_list] == [cpns_forward_kernel] * 4
         loss.backward()
-    assert [call.args[0] for call in launch.call_args_list] == [cpns_forward_kernel, cpns_backward_kernel]
+    assert [call.args[0] for call in launch.call_args_list[4:]] == [cpns_backward_kernel] * 4
     assert launch.call_args.kwargs["new_weight_ptr"].data_ptr() == batch["new_weight"].data_ptr()
 
 

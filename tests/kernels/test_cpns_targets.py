@@ -20,6 +20,11 @@ CASES = {
     "unaligned_fp32": (1, 75, 1, 3, torch.float32, {"hold_delta": False}),
 }
 
+PHASES_WITH_PRODUCTS = (
+    *(f"forward_kernel {n}" for n in (0, 1, 2)),
+    *(f"backward_kernel {n}" for n in (1, 3)),
+)
+
 
 def record_launches(case):
     """Return the (kernel, arguments) of each launch in one forward and backward pass, running none."""
@@ -53,7 +58,7 @@ def describe_builds(sm, cases):
         for kernel, arguments in record_launches(case):
             compiled = compile_for(kernel, sm, arguments, **LAUNCH_OPTIONS)
             ptx = compiled.asm["ptx"]
-            builds[f"{case} {kernel.__name__}"] = resource_usage(compiled) | {
+            builds[f"{case} {kernel.__name__} {arguments['PHASE']}"] = resource_usage(compiled) | {
                 "tensor_cores": "mma.sync" in ptx or "mma_async" in ptx or "tcgen05.mma" in ptx,
                 "atomics": bool(re.search(r"\s(atom|red)\.", ptx)),
             }
@@ -66,11 +71,11 @@ def test_kernels_fit_the_gpu_and_use_its_tensor_cores(sm):
     # A build takes seconds, so the rarer variants are built only for the GPU with the least shared memory.
     cases = list(CASES) if sm == 86 else ["imagenet1000", "cifar"]
     builds = run_without_interpreter(__file__, sm, *cases)
-    assert len(builds) == 2 * len(cases)
+    assert len(builds) == 8 * len(cases)
     for name, build in builds.items():
         assert build["shared"] <= SHARED_MEMORY_LIMIT[sm], name
         assert build["stack"] <= (1024 if "unaligned" in name else 128), name
-        assert build["tensor_cores"], name
+        assert build["tensor_cores"] or not name.endswith(PHASES_WITH_PRODUCTS), name
         assert not build["atomics"], name
 
 
