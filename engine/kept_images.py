@@ -2,9 +2,9 @@
 
 import json
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
 from io import BytesIO
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -12,9 +12,10 @@ from PIL import Image
 from cpns.configs.schema import Config
 from cpns.engine.exemplars import Ids, Memory
 from cpns.engine.run_folder import replacing
-from cpns.pipelines.decode import load_picture
+from cpns.pipelines.decode import load_picture, read_file
 from cpns.pipelines.errors import UserError
 from cpns.pipelines.index import ImageSet
+from cpns.pipelines.reading import decoding, in_threads
 from cpns.pipelines.scenario import Scenario
 
 KEPT_IMAGES_VERSION = 1
@@ -22,7 +23,7 @@ KINDS = ("exemplars", "reserved", "held_out")
 _LOSSLESS_PIXELS = 128 * 128
 
 
-def keep_images(path: Path, scenario: Scenario, memory: Memory, config: Config) -> None:
+def keep_images(path: Path, scenario: Scenario, memory: Memory, config: Config, newly_learnt: bool) -> None:
     """Members are named `<kind>/<label>/<rank>`, never after the user's classes or files."""
     tested = scenario.test.rows_by_label()
     held_out = [
@@ -31,15 +32,28 @@ def keep_images(path: Path, scenario: Scenario, memory: Memory, config: Config) 
     ]
     lists = dict(zip(KINDS, (memory.exemplars, memory.reserved, held_out), strict=True))
     counts = {kind: list(map(len, lists[kind])) for kind in KINDS}
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive, ThreadPoolExecutor() as threads:
-        index = {"version": KEPT_IMAGES_VERSION, "classes": scenario.class_names, "counts": counts}
+    index = {"version": KEPT_IMAGES_VERSION, "classes": scenario.class_names, "counts": counts}
+    if not newly_learnt and _holds(path, index):
+        return  # at ImageNet-1000, writing it takes minutes
+    members = {
+        f"{kind}/{label}/{rank}": (scenario.test if kind == "held_out" else scenario.train, row)
+        for kind in KINDS
+        for label, ids in enumerate(lists[kind])
+        for rank, row in enumerate(ids)
+    }
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr("index.json", json.dumps(index))
-        for kind in KINDS:
-            images = scenario.test if kind == "held_out" else scenario.train
-            for label, ids in enumerate(lists[kind]):
-                files = threads.map(_encode, [images] * len(ids), ids, [config] * len(ids))
-                for rank, content in enumerate(files):
-                    archive.writestr(f"{kind}/{label}/{rank}", content)
+        contents = in_threads(lambda member: _encode(*member, config), members.values())
+        for name, content in zip(members, contents, strict=True):
+            archive.writestr(name, content)
+
+
+def _holds(path: Path, index: dict[str, Any]) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return json.loads(archive.read("index.json")) == index and not archive.testzip()
+    except (OSError, zipfile.BadZipFile, KeyError):
+        return False
 
 
 def unpack_images(path: Path, classes: list[str], folder: Path) -> dict[str, list[list[str]]]:
@@ -73,11 +87,13 @@ def _spread(ids: Ids, count: int) -> Ids:
 
 def _encode(images: ImageSet, row: int, config: Config) -> bytes:
     """Upright RGB with no metadata. A photo shrinks to twice the side of a view, leaving room to crop."""
-    picture, content = load_picture(images, row), BytesIO()
-    scale = 2 * config.data.image_size / min(picture.size)
-    if scale < 1:
-        size = (round(picture.width * scale), round(picture.height * scale))
-        picture = picture.resize(size, Image.Resampling.LANCZOS)
+    content, encoded = BytesIO(), None if images.paths is None else read_file(images.paths[row])
+    with decoding:
+        picture = load_picture(images, row, encoded)
+        scale = 2 * config.data.image_size / min(picture.size)
+        if scale < 1:
+            size = (round(picture.width * scale), round(picture.height * scale))
+            picture = picture.resize(size, Image.Resampling.LANCZOS)
     picture.info.clear()
     if config.augment.crop == "pad" or picture.width * picture.height <= _LOSSLESS_PIXELS:
         picture.save(content, "PNG", compress_level=1)

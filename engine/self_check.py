@@ -6,7 +6,6 @@ from cpns.engine.runtime import Runtime
 from cpns.pipelines.errors import UserError
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loader import Loader
-from cpns.pipelines.loader_check import check_loader
 
 
 def check_fast_paths(config: Config, runtime: Runtime, name: str, loader: Loader, images: ImageSet) -> None:
@@ -26,5 +25,4 @@ def check_fast_paths(config: Config, runtime: Runtime, name: str, loader: Loader
             "A kernel failed its start-up check. Set runtime.kernels=torch, and if Triton cannot compile "
             f"on this machine, runtime.compile=false too.\n{error}"
         ) from error
-    if name == "dali":
-        check_loader(loader, loader.policy, images)
+    loader.check(images)

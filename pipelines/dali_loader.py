@@ -1,38 +1,60 @@
 """The loader for large images: DALI decodes each file once and crops every view, then `augment` edits them.
 
-A batch passes through three hands: a reader thread, the one thread that runs DALI, and the caller.
+A batch passes through three hands: the reader threads, the one thread that runs DALI, and the caller.
 The look-ahead is a queue of futures that belongs to the iterator, and no pipeline holds a batch between
 two runs. So iterators can interleave or be abandoned while the same few pipelines serve a whole run.
 """
 
 import logging
+import math
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import nvidia.dali
 import torch
+from PIL import Image
 from torch import Tensor
 
 from cpns.kernels.augment import augment
-from cpns.pipelines.dali_samples import Feed, prepare
+from cpns.pipelines.dali_samples import MOST_PIXELS_FOR_DALI, Feed, Sample, make_feed, read_sample
 from cpns.pipelines.draws import draw_edits
 from cpns.pipelines.errors import UserError
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loader import Batches, Loader, Request
+from cpns.pipelines.loader_check import check_loader
 from cpns.pipelines.policy import Policy
+from cpns.pipelines.reading import READERS
 
 log = logging.getLogger(__name__)
 dali: Any = nvidia.dali  # its type stubs lack the constants and the backend's functions
 
-_BATCHES_AHEAD = 4
+_FILES_AHEAD = 512  # and at least the batch after the one that is asked for
+_BUFFERS_IN_USE = 4
+_MOST_FAILURES_IN_A_ROW = 3
+
+
+def _decoder_sizes(policy: Policy) -> dict[str, int]:
+    """Buffers for the largest image that DALI is given, since growing one stalls the whole GPU.
+
+    The bytes a pixel are those of DALI's ResNet-50 example: 211 and 141 MB for 5,980 × 6,430.
+    """
+    pixels = policy.size**2 if policy.crop == "pad" else MOST_PIXELS_FOR_DALI
+    side = math.isqrt(pixels)
+    return {
+        "device_memory_padding": int(5.5 * pixels),
+        "host_memory_padding": int(3.7 * pixels),
+        "preallocate_width_hint": side,
+        "preallocate_height_hint": side,
+    }
 
 
 def build_graph(policy: Policy, views: int, on_gpu: bool) -> Any:
-    """From the inputs that `prepare` names to uint8 [views, size, size, 3] for each image."""
+    """From the inputs that `make_feed` names to uint8 [views, size, size, 3] for each image."""
     fn, types = dali.fn, dali.types
 
     def source(name: str, dtype: Any) -> Any:
@@ -42,9 +64,10 @@ def build_graph(policy: Policy, views: int, on_gpu: bool) -> Any:
         source("encoded", types.UINT8),
         device="mixed" if on_gpu else "cpu",
         output_type=types.RGB,
-        adjust_orientation=False,  # `prepare` has turned the images that are to be turned
+        adjust_orientation=False,  # `read_sample` has turned the images that are to be turned
         jpeg_fancy_upsampling=True,  # the chroma filter of libjpeg, and so of Pillow
         affine=False,  # the ranks of a node would pin their threads to the same cores
+        **(_decoder_sizes(policy) if on_gpu else {}),
     )
     if policy.crop == "pad":
         return fn.expand_dims(pictures, axes=[0], new_axis_names="F")
@@ -67,6 +90,13 @@ def build_graph(policy: Policy, views: int, on_gpu: bool) -> Any:
     return fn.stack(*crops, axis_name="F")
 
 
+def _cannot_work(error: RuntimeError) -> UserError:
+    cause = " ".join(str(error).split())[:400]
+    return UserError(
+        f"DALI fails on this machine, on images that Pillow reads: {cause}\nSet data.loader=torchvision."
+    )
+
+
 class DaliLoader(Loader):
     def __init__(
         self, policy: Policy, device: torch.device, max_batch: int, workers: int, backend: str
@@ -75,43 +105,76 @@ class DaliLoader(Loader):
         self._on_gpu = device.type == "cuda"
         self._threads = max(workers, 1)
         self._backend = backend
-        self._readers = ThreadPoolExecutor(min(self._threads, _BATCHES_AHEAD), "cpns-read")
+        self._readers = ThreadPoolExecutor(READERS, "cpns-read")
         self._runner = ThreadPoolExecutor(1, "cpns-dali")
         self._pipelines: dict[int, Any] = {}  # by the number of views; only the runner touches them
         self._in_use: deque[tuple[torch.cuda.Event, Any]] = deque()
+        self._failures_allowed, self._failures = _MOST_FAILURES_IN_A_ROW, 0
+
+    def check(self, images: ImageSet) -> None:
+        """With no help from Pillow, and also on a JPEG of our own: the few of `images` may hold none."""
+        self._failures_allowed = 0
+        try:
+            check_loader(self, self.policy, images)
+            with TemporaryDirectory() as folder:
+                path, size = Path(folder) / "gradient.jpg", self.policy.size
+                Image.radial_gradient("L").resize((size, size)).convert("RGB").save(path)
+                check_loader(self, self.policy, ImageSet(np.zeros(1, np.int64), [str(path)]))
+        finally:
+            self._failures_allowed = _MOST_FAILURES_IN_A_ROW
 
     def _batches(self, images: ImageSet, requests: Iterable[Request]) -> Batches:
-        remaining = iter(requests)
-        ahead: deque[tuple[Request, Future[Feed], Future[Any]]] = deque()
-        try:
-            while True:
-                for request in islice(remaining, _BATCHES_AHEAD - len(ahead)):
-                    if len(request.ids) > self.max_batch:
-                        raise ValueError(f"{len(request.ids)} ids exceed max_batch={self.max_batch}.")
-                    feed = self._readers.submit(prepare, images, request, self.policy)
-                    ahead.append((request, feed, self._runner.submit(self._crop, images, request, feed)))
-                if not ahead:
-                    return
-                request, _, crops = ahead.popleft()
-                yield self._edit(crops.result(), request)
-        finally:
-            for _, feed, crops in reversed(ahead):
-                crops.cancel()
-                feed.cancel()
+        ahead: deque[tuple[Request, list[Future[Sample]], Future[Any]]] = deque()
 
-    def _crop(self, images: ImageSet, request: Request, feed: Future[Feed]) -> Any:
-        inputs = feed.result()
+        def oldest() -> Tensor:
+            request, _, crops = ahead[0]
+            batch = self._edit(crops.result(), request)
+            ahead.popleft()
+            return batch
+
         try:
-            return self._run(inputs, request.views)
-        except RuntimeError:
+            for request in requests:
+                if len(request.ids) > self.max_batch:
+                    raise ValueError(f"{len(request.ids)} ids exceed max_batch={self.max_batch}.")
+                samples = self._read(images, request, trust_jpegs=True)
+                ahead.append((request, samples, self._runner.submit(self._crop, images, request, samples)))
+                while len(ahead) > 1 and sum(len(files) for _, files, _ in ahead) >= _FILES_AHEAD:
+                    yield oldest()
+            while ahead:
+                yield oldest()
+        finally:
+            for _, samples, crops in reversed(ahead):
+                for future in (crops, *samples):
+                    future.cancel()
+
+    def _read(self, images: ImageSet, request: Request, trust_jpegs: bool) -> list[Future[Sample]]:
+        return [
+            self._readers.submit(read_sample, images, request, column, self.policy, trust_jpegs)
+            for column in range(len(request.ids))
+        ]
+
+    def _crop(self, images: ImageSet, request: Request, samples: list[Future[Sample]]) -> Any:
+        def feed(futures: list[Future[Sample]]) -> Feed:
+            return make_feed([future.result() for future in futures], request, self.policy)
+
+        inputs = feed(samples)
+        try:
+            crops = self._run(inputs, request.views)
+        except RuntimeError as error:
             # DALI does not say which file it failed on. Pillow either names the file or decodes it.
-            inputs = prepare(images, request, self.policy, trust_jpegs=False)
-            log.warning("DALI failed on a batch that Pillow can read. Pillow decodes that batch.")
+            inputs = feed(self._read(images, request, trust_jpegs=False))
+            self._failures += 1
+            if self._failures > self._failures_allowed:
+                raise _cannot_work(error) from error
+            # At the level that every rank prints.
+            log.error("DALI failed on %s, on a batch that Pillow can read. Pillow decodes it.", self.device)
+        else:
+            self._failures = 0
+            return crops
         try:
             return self._run(inputs, request.views)
         except RuntimeError as error:
-            cause = " ".join(str(error).split())[:400]
-            raise UserError(f"DALI fails on this machine: {cause}\nSet data.loader=torchvision.") from error
+            raise _cannot_work(error) from error
 
     def _run(self, inputs: Feed, views: int) -> Any:
         views = 1 if self.policy.crop == "pad" else views  # those views differ only in their edits
@@ -162,7 +225,7 @@ class DaliLoader(Loader):
         read = torch.cuda.Event()
         read.record(torch.cuda.current_stream(self.device))
         self._in_use.append((read, buffer))
-        if len(self._in_use) > _BATCHES_AHEAD:
+        if len(self._in_use) > _BUFFERS_IN_USE:
             # The host can be dozens of captured steps ahead of the GPU, and each would hold a buffer.
             self._in_use[0][0].synchronize()
         while self._in_use and self._in_use[0][0].query():

@@ -7,17 +7,18 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from cpns.pipelines.decode import JPEG_END, decode, is_upright, load_picture, read_file, require_size
+from cpns.pipelines.decode import JPEG_END, is_upright, load_picture, read_file, require_size
 from cpns.pipelines.draws import draw_crop_boxes
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loader import Request
 from cpns.pipelines.pillow_views import crop_views
 from cpns.pipelines.policy import Policy
+from cpns.pipelines.reading import decoding
 
 Feed = dict[str, list[NDArray[np.uint8]] | NDArray[np.int32] | NDArray[np.float32]]
 
 # DALI holds a whole batch at full size, so larger photos go to Pillow, which holds one at a time.
-_MOST_PIXELS_FOR_DALI = 13_000_000
+MOST_PIXELS_FOR_DALI = 13_000_000
 
 # JPEG markers.
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
@@ -56,28 +57,30 @@ def _is_upright(encoded: bytes) -> bool:
         return False
 
 
-class _Sample(NamedTuple):
+class Sample(NamedTuple):
     encoded: bytes  # a file that DALI decodes as Pillow would
     shape: tuple[int, int]  # its height and width
     cropped: bool = False  # it holds the views' finished crops, one below the other
 
 
-def _sample(images: ImageSet, request: Request, column: int, policy: Policy, trust_jpegs: bool) -> _Sample:
+def read_sample(images: ImageSet, request: Request, column: int, policy: Policy, trust_jpegs: bool) -> Sample:
     row = int(request.ids[column])
     if images.paths is None:
-        picture = load_picture(images, row)
-    else:
-        path = images.paths[row]
-        encoded = read_file(path)
-        shape = plain_jpeg_shape(encoded) if trust_jpegs else None
-        suits_dali = shape is not None and shape[0] * shape[1] <= _MOST_PIXELS_FOR_DALI
-        if shape and suits_dali and (not images.honour_exif or _is_upright(encoded)):
-            if policy.crop == "pad":
-                require_size(images, row, shape, policy.size)
-            return _Sample(encoded, shape)
-        picture = decode(encoded, path, images.honour_exif)
+        return _cropped(load_picture(images, row), images, request, column, policy)
+    encoded = read_file(images.paths[row])
+    shape = plain_jpeg_shape(encoded) if trust_jpegs else None
+    suits_dali = shape is not None and shape[0] * shape[1] <= MOST_PIXELS_FOR_DALI
+    if shape and suits_dali and (not images.honour_exif or _is_upright(encoded)):
+        if policy.crop == "pad":
+            require_size(images, row, shape, policy.size)
+        return Sample(encoded, shape)
+    with decoding:
+        return _cropped(load_picture(images, row, encoded), images, request, column, policy)
+
+
+def _cropped(picture: Image.Image, images: ImageSet, request: Request, column: int, policy: Policy) -> Sample:
     if policy.crop == "pad":
-        require_size(images, row, (picture.height, picture.width), policy.size)
+        require_size(images, int(request.ids[column]), (picture.height, picture.width), policy.size)
         crops = [picture]
     else:
         # Several batches wait in the queue, and at full size a batch of phone photos takes gigabytes.
@@ -86,16 +89,15 @@ def _sample(images: ImageSet, request: Request, column: int, policy: Policy, tru
     height, width = len(crops) * policy.size, policy.size
     # A PPM file is a short header and the raw pixels, so one graph serves every source.
     pixels = b"".join(crop.tobytes() for crop in crops)
-    return _Sample(b"P6 %d %d 255\n" % (width, height) + pixels, (height, width), cropped=True)
+    return Sample(b"P6 %d %d 255\n" % (width, height) + pixels, (height, width), cropped=True)
 
 
-def prepare(images: ImageSet, request: Request, policy: Policy, trust_jpegs: bool = True) -> Feed:
+def make_feed(samples: list[Sample], request: Request, policy: Policy) -> Feed:
     """The graph's inputs by name. A view is a window, resized, of a box cut from the image.
 
     Training cuts a box and takes all of it, so that the filter sees nothing outside it, as in torchvision.
     Evaluation takes a window of the whole image, which equals resizing first and cropping afterwards.
     """
-    samples = [_sample(images, request, column, policy, trust_jpegs) for column in range(len(request.ids))]
     feed: Feed = {"encoded": [np.frombuffer(sample.encoded, np.uint8) for sample in samples]}
     if policy.crop == "pad":
         return feed

@@ -100,12 +100,13 @@ def _to_rgb(picture: Image.Image) -> Image.Image:
     return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 
-def load_picture(images: ImageSet, row: int) -> Image.Image:
+def load_picture(images: ImageSet, row: int, encoded: bytes | None = None) -> Image.Image:
+    """`encoded` is the file's content, if that has been read already."""
     if images.pixels is not None:
         return Image.fromarray(images.pixels[row])
     assert images.paths is not None
     path = images.paths[row]
-    return decode(read_file(path), path, images.honour_exif)
+    return decode(read_file(path) if encoded is None else encoded, path, images.honour_exif)
 
 
 def require_size(images: ImageSet, row: int, shape: tuple[int, ...], size: int) -> None:

@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from cpns.pipelines.decode import FOREIGN_SUFFIXES, refuse_foreign, refuse_image
 from cpns.pipelines.errors import UserError
 from cpns.pipelines.index import ImageSet, PackedPaths
+from cpns.pipelines.reading import in_threads
 from cpns.pipelines.screening import FEW_FILES, screen_files
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,6 @@ IMAGE_SUFFIXES = (
     *(".tif", ".tiff", ".gif", ".ppm", ".pgm", ".pbm", ".pnm", ".tga"),
 )
 _SYSTEM_FOLDERS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"})
-_LISTING_THREADS = 8  # on a network file system, listing is all waiting
 
 
 def name_some(names: Sequence[str], shown: int = 3) -> str:
@@ -147,8 +146,7 @@ def list_classes(split: Path, folders: Sequence[str | None]) -> Iterator[list[st
             raise UserError(f"The class folder {split / name} holds no images. Fill it or remove it.")
         return [f"{name}/{file}" for file in files]
 
-    with ThreadPoolExecutor(_LISTING_THREADS) as pool:
-        yield from pool.map(list_class, folders)
+    return in_threads(list_class, folders)
 
 
 def index_class_folders(split: Path, class_names: Sequence[str]) -> ImageSet:

@@ -1,6 +1,7 @@
 """The contract between the engine and the three loaders, and the choice among them."""
 
 import importlib
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from cpns.pipelines.decode import require_size
 from cpns.pipelines.errors import UserError
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.policy import Policy
+
+log = logging.getLogger(__name__)
 
 Batches = Generator[Tensor, None, None]
 
@@ -50,6 +53,9 @@ class Loader(ABC):
 
     @abstractmethod
     def _batches(self, images: ImageSet, requests: Iterable[Request]) -> Batches: ...
+
+    def check(self, images: ImageSet) -> None:  # noqa: B027  (only a loader with a decoder of its own needs one)
+        """Raise a UserError if this machine would not make the reference's views of `images`."""
 
     def close(self) -> None:
         """End the iterators that are still open, and give back workers and memory."""
@@ -95,6 +101,11 @@ def choose_loader(name: str, policy: Policy, images: ImageSet, device: torch.dev
     if torch.device(device).type != "cuda":
         return "torchvision", "no GPU to decode on"
     if obstacle := _why_dali_cannot_run():
+        log.warning(
+            "Pillow will decode the images, and may leave the GPU waiting: %s. To decode on the GPU, install "
+            "nvidia-dali-cuda130 (nvidia-dali-cuda120 for CUDA 12).",
+            obstacle,
+        )
         return "torchvision", obstacle
     return "dali", "decodes and crops on the GPU"
 

@@ -67,7 +67,8 @@ class StagePlan:
         smallest_batch = MIN_IMAGES_PER_RANK * ranks
         # A stage with too few images to go round shows each of them several times, in different views.
         self._ids = np.tile(ids, -(-smallest_batch // len(ids)))
-        self._seed, self._task, self._stage, self._views = seed, task, stage, views
+        self._seed, self._task, self._stage = seed, task, stage
+        self.views, self.batch_size, self.images = views, batch_size, len(self._ids)
         # No batch starts so late that it would be too small: such a tail joins the batch before it.
         last_start = len(self._ids) - max(smallest_batch, min(min_tail, batch_size))
         self._edges = [0, *range(batch_size, last_start + 1, batch_size), len(self._ids)]
@@ -83,6 +84,6 @@ class StagePlan:
             if index == 0 or step == first_step:
                 random = generator(self._seed, Stream.BATCHES, self._task, self._stage, epoch)
                 order = random.permutation(self._ids)
-                view_seeds = draw_view_seeds(random, self._views, len(order))
+                view_seeds = draw_view_seeds(random, self.views, len(order))
             part = slice(self._edges[index], self._edges[index + 1])
             yield PlannedBatch(epoch, order[part], view_seeds[:, part])

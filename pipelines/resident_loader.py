@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cpns.kernels.augment import augment
-from cpns.pipelines.decode import load_picture, require_size
+from cpns.pipelines.decode import load_picture, read_file, require_size
 from cpns.pipelines.draws import draw_edits
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loader import Batches, Loader, Request
 from cpns.pipelines.policy import Policy
+from cpns.pipelines.reading import in_threads
 
 
 class ResidentLoader(Loader):
@@ -42,8 +43,8 @@ def _all_pixels(images: ImageSet, size: int) -> NDArray[np.uint8]:
         require_size(images, 0, images.pixels.shape[1:3], size)
         return np.ascontiguousarray(images.pixels)
     pixels = np.empty((len(images), size, size, 3), np.uint8)
-    for row in range(len(images)):
-        picture = np.asarray(load_picture(images, row))
+    for row, encoded in enumerate(in_threads(read_file, images.paths or (), each=16)):
+        picture = np.asarray(load_picture(images, row, encoded))
         require_size(images, row, picture.shape[:2], size)
         pixels[row] = picture
     return pixels

@@ -18,7 +18,7 @@ import torch
 from PIL import ExifTags, Image, ImageFile
 from torchvision import transforms
 
-from cpns.pipelines.dali_samples import plain_jpeg_shape, prepare
+from cpns.pipelines.dali_samples import plain_jpeg_shape, read_sample
 from cpns.pipelines.datasets import load_dataset
 from cpns.pipelines.decode import decode
 from cpns.pipelines.draws import draw_crop_boxes
@@ -28,6 +28,8 @@ from cpns.pipelines.loader import Request, choose_loader, open_loader
 from cpns.pipelines.loader_check import check_loader
 from cpns.pipelines.pillow_views import evaluation_tensor
 from cpns.pipelines.policy import Policy
+from cpns.pipelines.reading import READERS
+from photos import photos as full_size_photos
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 HAS_DALI = bool(importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"))
@@ -156,6 +158,16 @@ def test_dalis_resized_views_are_close_to_pillows(views, photos):
 
 
 @needs_dali
+@pytest.mark.parametrize("views", [0, 2])
+def test_dali_decodes_photos_of_imagenets_size_as_pillow_does(views, tmp_path, caplog):
+    images, policy = file_set(full_size_photos(tmp_path)), replace(RESIZED, size=224)
+    requests = [request(ids, views) for ids in np.array_split(range(len(images)), 4)]
+    errors = np.abs(load("dali", policy, images, requests) - load("torchvision", policy, images, requests))
+    assert errors.mean(axis=(1, 2, 3)).max() < MEAN_RESIZED_LEVELS
+    assert "DALI failed" not in caplog.text
+
+
+@needs_dali
 def test_dali_reads_a_file_once_for_both_views_and_decodes_plain_jpegs_itself(photos, monkeypatch):
     reads = []
 
@@ -164,9 +176,9 @@ def test_dali_reads_a_file_once_for_both_views_and_decodes_plain_jpegs_itself(ph
         return Path(path).read_bytes()
 
     monkeypatch.setattr("cpns.pipelines.dali_samples.read_file", read_file)
-    monkeypatch.setattr("cpns.pipelines.dali_samples.decode", lambda *_: pytest.fail("Pillow decoded"))
+    monkeypatch.setattr("cpns.pipelines.dali_samples.load_picture", lambda *_: pytest.fail("Pillow decoded"))
     load("dali", RESIZED, photos, [request(range(6), views=2)])
-    assert reads == photos.paths
+    assert sorted(reads) == photos.paths
 
 
 @pytest.fixture(scope="module")
@@ -383,7 +395,8 @@ def test_dali_is_fed_only_the_crops_of_a_large_or_sideways_photo(tmp_path):
     Image.new("L", (4000, 3300)).save(tmp_path / "large.jpg")
     save_sideways(tmp_path / "sideways.jpg", picture(0, 300, 200))
     images = file_set(sorted(tmp_path.iterdir()), honour_exif=True)
-    for encoded in prepare(images, request([0, 1], views=2), RESIZED)["encoded"]:
+    for column in (0, 1):
+        encoded = read_sample(images, request([0, 1], views=2), column, RESIZED, trust_jpegs=True).encoded
         assert Image.open(io.BytesIO(encoded)).size == (56, 112)
 
 
@@ -420,6 +433,8 @@ def resources():
     gc.collect()
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     counts = [len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd")]
+    # The readers start as they are needed, up to their number.
+    counts[0] -= min(READERS, sum(thread.name.startswith("cpns-read") for thread in threading.enumerate()))
     return np.array(
         [*counts, len(multiprocessing.active_children()), pages * os.sysconf("SC_PAGESIZE") >> 20]
     )
@@ -445,13 +460,14 @@ def test_threads_files_and_memory_do_not_grow_with_finished_or_abandoned_iterato
         assert (resources() - before <= [2, 2, 0, 40]).all()
 
 
-def test_auto_picks_by_policy_device_and_what_is_installed(small, photos, monkeypatch):
+def test_auto_picks_by_policy_device_and_what_is_installed(small, photos, monkeypatch, caplog):
     cpu, gpu = torch.device("cpu"), torch.device("cuda")
     assert choose_loader("auto", PAD, small, gpu)[0] == "resident"
     assert choose_loader("auto", RESIZED, photos, cpu)[0] == "torchvision"
     assert choose_loader("auto", RESIZED, photos, gpu)[0] == ("dali" if HAS_DALI else "torchvision")
     monkeypatch.setitem(sys.modules, "nvidia.dali", None)
     assert choose_loader("auto", RESIZED, photos, gpu) == ("torchvision", "DALI is not installed")
+    assert caplog.records[-1].levelname == "WARNING" and "Pillow will decode" in caplog.text
     for name, remedy in (
         ("dali", "nvidia-dali-cuda"),
         ("resident", "resized crops"),
