@@ -19,6 +19,7 @@ from cpns.engine.checkpoint import Checkpoint, finished_tasks
 from cpns.engine.cli import exit_status
 from cpns.engine.exemplars import StoredMemory
 from cpns.engine.kept_images import unpack_images
+from cpns.engine.progress import log_time
 from cpns.engine.ranks import join_ranks
 from cpns.engine.run import run
 from cpns.engine.run_folder import RunFolder
@@ -74,6 +75,7 @@ def main(arguments: Sequence[str]) -> None:
         scenario = _extended_scenario(checkpoint, kept, dataset, new_names, config)
         checkpoint["memory"] = _memory_of(kept)
         results = run(config, ranks, scenario, checkpoint)
+    log_time(results)
     if ranks.is_main:
         _print_accuracy(results, scenario)
         print(f"The new run is in {out.path}")

@@ -1,6 +1,7 @@
 """From a `Config` to the parts of a run, refusing at the start whatever cannot work."""
 
 import inspect
+import math
 import os
 import pkgutil
 from dataclasses import fields
@@ -13,11 +14,11 @@ import torch
 
 from cpns.configs.schema import Config
 from cpns.engine.exemplars import quota
-from cpns.engine.methods.base import Method, Recipe
+from cpns.engine.methods.base import Method, Recipe, Stage
 from cpns.engine.models.backbones import build_extractor
 from cpns.engine.models.heads import linear
 from cpns.engine.ranks import Ranks
-from cpns.engine.runtime import Runtime
+from cpns.engine.runtime import Runtime, steps_ahead
 from cpns.kernels.backend import resolve_backend
 from cpns.pipelines.datasets import load_dataset
 from cpns.pipelines.errors import UserError
@@ -44,10 +45,14 @@ def regrow(method: Method, tasks: list[Task], seed: int) -> None:
         method.finish(task)
 
 
-def make_scenario(config: Config) -> Scenario:
+def make_scenario(config: Config, ranks: Ranks | None = None) -> Scenario:
     data, split = config.data, config.scenario
     root = Path(data.root or Path(os.environ.get("CPNS_DATA", "data")) / data.dataset)
-    dataset = load_dataset(data.dataset, root)
+    load, ranks = partial(load_dataset, data.dataset, root), ranks or Ranks(torch.device("cpu"))
+    # Listing ImageNet is over a million calls to a file system that all ranks may share.
+    listed_at, dataset = ranks.on_main(lambda: (root.absolute(), load()))
+    if listed_at != root.absolute():  # this node keeps the data elsewhere
+        dataset = load()
     order = class_order(dataset.class_names, split.order, split.order_seed, split.classes)
     tasks = split_into_tasks(len(order), split.base, split.increment)[: split.max_tasks]
     return build_scenario(dataset, order, tasks, data.validation)
@@ -131,7 +136,7 @@ def make_loader(name: str, config: Config, ranks: Ranks) -> Loader:
         name,
         make_policy(config),
         ranks.device,
-        max_batch=max(largest_part, config.eval.batch_size),
+        max_batch=max(largest_part * max(1, steps_ahead(config, ranks, views=1)), config.eval.batch_size),
         workers=workers,
         backend=augment_backend(config, ranks.device),
     )
@@ -144,6 +149,11 @@ def augment_backend(config: Config, device: torch.device) -> str:
 
 def scaled_epochs(config: Config, epochs: int) -> int:
     return max(1, round(epochs * config.train.epoch_scale))
+
+
+def stage_epochs(config: Config, stage: Stage, images: int) -> int:
+    for_min_steps = math.ceil(config.train.min_steps / max(1, images // config.train.batch_size))
+    return scaled_epochs(config, max(stage.epochs, for_min_steps))
 
 
 def task_sizes(config: Config, scenario: Scenario) -> list[int]:

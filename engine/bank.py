@@ -55,5 +55,6 @@ class FeatureBank:
         random = generator(self._seed, Stream.BANK, self._task, self._generations)
         (seeds,) = draw_view_seeds(random, 1, len(self._ids))
         slot = self.features.chunk(self._settings.views)[self._generations % self._settings.views]
-        slot.copy_(self._read(self._extractors, self._images, self._ids, seeds))
+        with self._read.runtime.clock.part("bank"):
+            slot.copy_(self._read(self._extractors, self._images, self._ids, seeds))
         self._generations += 1

@@ -13,24 +13,28 @@ from cpns.engine.exemplars import StoredMemory
 from cpns.pipelines.errors import UserError
 from cpns.pipelines.scenario import Task, split_into_tasks
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 
 
-class TaskRecord(TypedDict):
-    classes: int  # new ones
-    scores: dict[str, Scores]  # by rule
+class Spent(TypedDict):
+    """What a task has taken, over all the processes that have worked on it."""
+
     seconds: float
+    time: dict[str, float]  # those seconds by part
     steps: int
 
 
-class Progress(TypedDict):
+class TaskRecord(Spent):
+    classes: int  # new ones
+    scores: dict[str, Scores]  # by rule
+
+
+class Progress(Spent):
     """How far an unfinished task has come."""
 
     stage: int
     step: int  # steps done in that stage
     optimizers: dict[str, Any]  # empty once the stage has ended
-    seconds: float  # these two count the whole task
-    steps: int
 
 
 class LearntState(TypedDict):
@@ -77,4 +81,7 @@ def read_checkpoint(path: Path) -> Checkpoint | None:
         return None
     if version > CHECKPOINT_VERSION:
         raise UserError(f"{path} has format version {version}, from a later release. Upgrade cpns.")
-    return checkpoint
+    if version == 1:
+        for record in filter(None, [*checkpoint["history"], checkpoint["progress"]]):
+            record["time"] = {"not_recorded": record["seconds"]}
+    return checkpoint | {"version": CHECKPOINT_VERSION}

@@ -1,7 +1,7 @@
 """One task from start to end: grow, train each stage, herd, evaluate."""
 
-import math
 import time
+from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 
@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from cpns.configs.schema import Config
-from cpns.engine.assembly import grow, regrow, scaled_epochs
+from cpns.engine.assembly import grow, regrow, stage_epochs
 from cpns.engine.bank import FeatureBank
-from cpns.engine.checkpoint import LearntState, Progress, TaskRecord, finished_tasks
+from cpns.engine.checkpoint import LearntState, Progress, Spent, TaskRecord, finished_tasks
 from cpns.engine.examiner import Examiner
 from cpns.engine.exemplars import Memory
 from cpns.engine.features import FeatureReader
@@ -47,6 +47,8 @@ class Learner:
         self._read = FeatureReader(loader, runtime, config.eval.batch_size)
         self._examiner = Examiner(method, scenario, self._read)
         self._interrupted: Progress | None = None
+        self._clock = runtime.clock
+        self._start_counting()
 
     def restore(self, state: LearntState) -> None:
         self.history, self.prototypes = state["history"], state["prototypes"]
@@ -57,54 +59,53 @@ class Learner:
         self.runtime.place(self.method)
         self.method.load_state_dict(state["model"])
         self.memory.load(state["memory"])
+        self._start_counting(self._interrupted)
 
     def learn(self, task: Task) -> None:
-        start = self._interrupted or Progress(stage=0, step=0, optimizers={}, seconds=0, steps=0)
-        self._started_at = time.perf_counter() - start["seconds"]
-        self._steps_before = self.monitor.steps_done - start["steps"]
-        if not self._interrupted:
-            grow(self.method, task, self.config.seed)
-            self.runtime.place(self.method)
-            self.memory.begin(task)
-        self._interrupted = None
+        start, self._interrupted = self._interrupted, None
+        if not start:
+            with self._clock.part("setup"):
+                grow(self.method, task, self.config.seed)
+                self.runtime.place(self.method)
+                self.memory.begin(task)
         self._train(task, start)
-        self.method.finish(task)
-        self.runtime.place(self.method.eval())
-        if self.method.keeps_exemplars:
-            self.prototypes = self.memory.update(task, self._examiner.embedding(), self.runtime.ranks)
-        else:
-            self.memory.forget(task)
-        scores = self._examiner.scores(task, self.prototypes)
-        self.monitor.scalars({rule: scores[rule]["top1"] for rule in scores}, "accuracy")
-        seconds, steps = self._spent()
-        self.history.append(TaskRecord(classes=task.num_new, scores=scores, seconds=seconds, steps=steps))
+        with self._clock.part("setup"):
+            self.method.finish(task)
+            self.runtime.place(self.method.eval())
+        with self._clock.part("herding"):
+            if self.method.keeps_exemplars:
+                self.prototypes = self.memory.update(task, self._examiner.embedding(), self.runtime.ranks)
+            else:
+                self.memory.forget(task)
+        with self._clock.part("evaluation"):
+            scores = self._examiner.scores(task, self.prototypes)
+            self.monitor.scalars({rule: scores[rule]["top1"] for rule in scores}, "accuracy")
+        self.history.append(TaskRecord(classes=task.num_new, scores=scores, **self._spent()))
+        self._start_counting()  # this save counts for the next task
         self._save(task, None)
 
-    def _train(self, task: Task, start: Progress) -> None:
+    def _train(self, task: Task, start: Progress | None) -> None:
         config, bank, bank_age = self.config, None, 0
+        first_stage, first_step = (start["stage"], start["step"]) if start else (0, 0)
         for index, stage in enumerate(self.method.stages(task)):
-            if not (size := len(self.memory.stage_ids(task, stage.data))):
-                continue  # no class had an image to spare for reserving
-            stage = replace(stage, epochs=self._epochs(size, stage))
-            plan = self._plan(task, index, stage)
-            done = plan.steps if index < start["stage"] else start["step"] if index == start["stage"] else 0
-            banked = bool(config.bank.views and stage.frozen)
-            bank_age += banked * (done // plan.steps_per_epoch)
-            if done == plan.steps:
-                continue
-            if banked and bank is None:
-                images, ids = self.scenario.train, self.memory.stage_ids(task, "all")
-                position = {"seed": config.seed, "task": task.index, "age": bank_age}
-                bank = FeatureBank(config.bank, self._read, stage.frozen, images, ids, **position)
-            if done == 0:
-                with torch.no_grad():
-                    stage.prepare(self._task_data(task))
+            with self._clock.part("setup"):
+                if not (size := len(self.memory.stage_ids(task, stage.data))):
+                    continue  # no class had an image to spare for reserving
+                stage = replace(stage, epochs=stage_epochs(config, stage, size))
+                plan = self._plan(task, index, stage)
+                done = plan.steps if index < first_stage else first_step if index == first_stage else 0
+                banked = bool(config.bank.views and stage.frozen)
+                bank_age += banked * (done // plan.steps_per_epoch)
+                if done == plan.steps:
+                    continue
+                if banked and bank is None:
+                    images, ids = self.scenario.train, self.memory.stage_ids(task, "all")
+                    position = {"seed": config.seed, "task": task.index, "age": bank_age}
+                    bank = FeatureBank(config.bank, self._read, stage.frozen, images, ids, **position)
+                if done == 0:
+                    with torch.no_grad():
+                        stage.prepare(self._task_data(task))
             self._train_stage(task, index, stage, plan, start if done else None, bank if banked else None)
-
-    def _epochs(self, images: int, stage: Stage) -> int:
-        settings = self.config.train
-        for_min_steps = math.ceil(settings.min_steps / max(1, images // settings.batch_size))
-        return scaled_epochs(self.config, max(stage.epochs, for_min_steps))
 
     def _plan(self, task: Task, index: int, stage: Stage) -> StagePlan:
         return StagePlan(
@@ -130,19 +131,22 @@ class Learner:
         bank: FeatureBank | None,
     ) -> None:
         settings, first_step = self.config.train, resumed["step"] if resumed else 0
-        step = TrainStep(
-            self.method,
-            stage,
-            task,
-            self.runtime,
-            batch_size=settings.batch_size,
-            clip_norm=settings.clip_norm,
-            banked=bank is not None,
-            log_prior=self._log_prior(task, stage) if settings.rebalance == "prior" else None,
-        )
-        if resumed:
-            step.optimizers.load(resumed["optimizers"])
-        with self.monitor.stage(task.index, stage.name, plan.steps - first_step) as monitor, closing(step):
+        with self._clock.part("setup"):
+            step = TrainStep(
+                self.method,
+                stage,
+                task,
+                self.runtime,
+                batch_size=settings.batch_size,
+                clip_norm=settings.clip_norm,
+                banked=bank is not None,
+                log_prior=self._log_prior(task, stage) if settings.rebalance == "prior" else None,
+            )
+            if resumed:
+                step.optimizers.load(resumed["optimizers"])
+        self.saver.begin_stage()
+        watched = self.monitor.stage(task.index, index, stage.name, plan, first_step)
+        with self._clock.part("steps"), watched as monitor, closing(step):
             for done in run_stage(
                 stage,
                 step,
@@ -150,22 +154,19 @@ class Learner:
                 first_step,
                 loader=self.loader,
                 images=self.scenario.train,
-                ranks=self.runtime.ranks,
+                runtime=self.runtime,
                 monitor=monitor,
                 bank=bank,
             ):
-                if self.saver.is_due() or done == plan.steps:
-                    monitor.read_losses(step)
+                if self.saver.is_due(lambda: monitor.read_losses(step), last=done == plan.steps):
+                    monitor.log_losses(step)
                     optimizers = step.optimizers.state() if done < plan.steps else {}
-                    seconds, steps = self._spent()
-                    self._save(
-                        task,
-                        Progress(stage=index, step=done, optimizers=optimizers, seconds=seconds, steps=steps),
-                    )
+                    self._save(task, Progress(stage=index, step=done, optimizers=optimizers, **self._spent()))
                 if self.config.eval.every and done % (self.config.eval.every * plan.steps_per_epoch) == 0:
-                    step.share_statistics()
-                    accuracy = self._examiner.scores(task)["head"]["top1"]
-                    self.monitor.scalars({"during_training": accuracy}, "accuracy")
+                    with self._clock.part("evaluation"):
+                        step.share_statistics()
+                        accuracy = self._examiner.scores(task)["head"]["top1"]
+                        self.monitor.scalars({"during_training": accuracy}, "accuracy")
 
     def _class_counts(self, task: Task, data: str) -> Tensor:
         labels = self.scenario.train.labels[self.memory.stage_ids(task, data)]
@@ -184,25 +185,36 @@ class Learner:
             new_features=lambda extractor: self._read([extractor], images, ids).float(),
         )
 
-    def _spent(self) -> tuple[float, int]:
-        """The seconds and steps of the task so far."""
-        return time.perf_counter() - self._started_at, self.monitor.steps_done - self._steps_before
+    def _start_counting(self, earlier: Spent | None = None) -> None:
+        """`earlier` is what the task took before it was interrupted."""
+        earlier = earlier or Spent(seconds=0, time={}, steps=0)
+        self._time_before = Counter(self._clock.read())
+        self._time_before.subtract(earlier["time"])
+        self._started_at = time.perf_counter() - earlier["seconds"]
+        self._steps_before = self.monitor.steps_done - earlier["steps"]
+
+    def _spent(self) -> Spent:
+        parts = Counter(self._clock.read())
+        parts.subtract(self._time_before)
+        seconds = time.perf_counter() - self._started_at
+        return Spent(seconds=seconds, time=dict(parts), steps=self.monitor.steps_done - self._steps_before)
 
     def _save(self, task: Task, progress: Progress | None) -> None:
-        weights = self.method.state_dict()
-        # A step's gradient can spoil the weights with no later loss to show it.
-        finite = torch.stack([tensor.isfinite().all() for tensor in weights.values()]).tolist()
-        if not all(finite):
-            raise DivergedError(
-                f"{list(weights)[finite.index(False)]} is not finite in task {task.index + 1}"
+        with self._clock.part("saving"):
+            weights = self.method.state_dict()
+            # A step's gradient can spoil the weights with no later loss to show it.
+            finite = torch.stack([tensor.isfinite().all() for tensor in weights.values()]).tolist()
+            if not all(finite):
+                raise DivergedError(
+                    f"{list(weights)[finite.index(False)]} is not finite in task {task.index + 1}"
+                )
+            self.monitor.flush()
+            self.saver.save(
+                LearntState(
+                    model=dict(weights),
+                    memory=self.memory.state(),
+                    prototypes=self.prototypes,
+                    history=self.history,
+                    progress=progress,
+                )
             )
-        self.monitor.flush()
-        self.saver.save(
-            LearntState(
-                model=dict(weights),
-                memory=self.memory.state(),
-                prototypes=self.prototypes,
-                history=self.history,
-                progress=progress,
-            )
-        )

@@ -32,6 +32,9 @@ class Meter:
         # One bad term spoils the weights and with them every other term, so count who was first.
         self._finite_steps += self._sums.isfinite()
 
+    def tensors(self) -> list[tuple[str, Tensor]]:
+        return [("losses", self._sums), ("finite steps", self._finite_steps)]
+
     def read(self, steps: int, where: str) -> dict[str, float]:
         """The global means of the `steps` steps since the last reading. All ranks raise together."""
         means = (self._ranks.sum_(self._sums.clone()) / (steps * self._ranks.count)).cpu()

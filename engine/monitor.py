@@ -1,6 +1,8 @@
 """What a user sees of a run: progress bars, the log, TensorBoard and the profiler's trace."""
 
 import logging
+import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -9,8 +11,10 @@ import torch
 from tqdm import tqdm
 
 from cpns.configs.schema import RunConfig
+from cpns.engine.progress import ProgressLog
 from cpns.engine.ranks import Ranks
 from cpns.engine.step import TrainStep
+from cpns.pipelines.plan import PlannedBatch, StagePlan
 
 log = logging.getLogger("cpns")
 _STEPS_BEFORE_PROFILING = 15  # past compilation and graph capture
@@ -19,8 +23,16 @@ _STEPS_BEFORE_PROFILING = 15  # past compilation and graph capture
 class Monitor:
     """Writes on the first rank only. The others take part in reading the losses."""
 
-    def __init__(self, settings: RunConfig, folder: Path, ranks: Ranks, steps_done: int) -> None:
-        self.settings, self.steps_done = settings, steps_done
+    def __init__(
+        self,
+        settings: RunConfig,
+        folder: Path,
+        ranks: Ranks,
+        steps_done: int,
+        progress: ProgressLog | None = None,
+    ) -> None:
+        self.settings, self.steps_done, self.ranks = settings, steps_done, ranks
+        self.progress = progress if ranks.is_main and not sys.stderr.isatty() else None
         self._folder, self._is_main = folder, ranks.is_main
         self._writer = None
         if ranks.is_main:
@@ -35,15 +47,19 @@ class Monitor:
                 self._writer.add_scalar(f"{prefix}/{name}", value, self.steps_done)
 
     @contextmanager
-    def stage(self, task: int, name: str, steps: int) -> Iterator["StageMonitor"]:
-        title = f"task {task + 1}, stage {name}"
+    def stage(
+        self, task: int, index: int, name: str, plan: StagePlan, first_step: int
+    ) -> Iterator["StageMonitor"]:
+        title, steps = f"task {task + 1}, stage {name}", plan.steps - first_step
         with ExitStack() as stack:
             # `disable=None` keeps bars out of output that goes to a file.
             bar = tqdm(total=steps, desc=title, leave=False, disable=None if self._is_main else True)
             profiler = None
             if self._is_main and self.settings.profile_steps:
                 profiler = stack.enter_context(self._profiler(f"task{task + 1}-{name}.json", steps))
-            monitor = StageMonitor(self, name, title, steps, stack.enter_context(bar), profiler)
+            monitor = StageMonitor(
+                self, (task, index), name, title, plan, first_step, stack.enter_context(bar), profiler
+            )
             yield monitor
         log.info("%s: %d steps; %s", title, steps, monitor.latest)
 
@@ -70,34 +86,58 @@ class StageMonitor:
     def __init__(
         self,
         run: Monitor,
+        position: tuple[int, int],
         name: str,
         title: str,
-        steps: int,
+        plan: StagePlan,
+        first_step: int,
         bar: tqdm,
         profiler: torch.profiler.profile | None,
     ) -> None:
-        self._run, self._name, self._title, self._steps_left = run, name, title, steps
-        self._bar, self._profiler = bar, profiler
-        self._unread_steps = self._epoch = 0
+        """`position` is the task's index and the stage's."""
+        self._run, self._position, self._name, self._title = run, position, name, title
+        self._plan, self._done, self._bar, self._profiler = plan, first_step, bar, profiler
+        self._unread_steps = self._unlogged_steps = self._epoch = 0
+        self._sums: Counter[str] = Counter()  # read, and not yet logged
         self.latest = ""
 
-    def after_step(self, step: TrainStep, epoch: int) -> None:
-        self._run.steps_done += 1
+    def after_step(self, step: TrainStep, batch: PlannedBatch) -> None:
+        run = self._run
+        run.steps_done += 1
         self._unread_steps += 1
-        self._steps_left -= 1
+        self._unlogged_steps += 1
+        self._done += 1
         self._bar.update()
         if self._profiler:
             self._profiler.step()
-        self._epoch = epoch
-        if self._unread_steps >= self._run.settings.log_every or not self._steps_left:
-            self.read_losses(step)
+        self._epoch = batch.epoch
+        if run.progress:
+            run.progress.after_step(len(batch.ids), *self._position, self._done / self._plan.steps)
+        if self._unlogged_steps >= run.settings.log_every or self._done == self._plan.steps:
+            self.log_losses(step)
+        elif run.ranks.count == 1 and run.progress and run.progress.is_due:
+            self.read_losses(step)  # several ranks read them every few seconds in any case
 
     def read_losses(self, step: TrainStep) -> None:
-        """Log the means since the last reading. Raises if one is not finite."""
+        """Raises if one is not finite. When they are read changes nothing in what is logged."""
         if not self._unread_steps:
             return
-        means = step.meter.read(self._unread_steps, f"{self._title}, epoch {self._epoch + 1}")
+        where = f"{self._title}, epoch {self._epoch + 1}"
+        means = step.meter.read(self._unread_steps, where)
+        self._sums.update({name: mean * self._unread_steps for name, mean in means.items()})
         self._unread_steps = 0
-        self._run.scalars({**means, "learning_rate": step.optimizers.rates[0]}, self._name)
-        self.latest = ", ".join(f"{name} {means[name]:.3g}" for name in step.meter.terms)
+        self.latest = ", ".join(
+            f"{name} {self._sums[name] / self._unlogged_steps:.3g}" for name in step.meter.terms
+        )
         self._bar.set_postfix_str(self.latest, refresh=False)
+        if self._run.progress and self._run.progress.is_due:
+            epochs = -(-self._plan.steps // self._plan.steps_per_epoch)
+            self._run.progress.print(f"{where} of {epochs}", self.latest)
+
+    def log_losses(self, step: TrainStep) -> None:
+        """Give TensorBoard the means since it last got some."""
+        self.read_losses(step)
+        if self._unlogged_steps:
+            means = {name: total / self._unlogged_steps for name, total in self._sums.items()}
+            self._run.scalars({**means, "learning_rate": step.optimizers.rates[0]}, self._name)
+            self._sums, self._unlogged_steps = Counter(), 0

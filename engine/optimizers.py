@@ -73,6 +73,12 @@ class Optimizers:
         ]
         return {"momenta": momenta, "scaler": self._scaler.state_dict()}
 
+    def tensors(self) -> list[tuple[str, Tensor]]:
+        """All that an update writes besides the parameters, each with its kind."""
+        states = [state for optimizer in self._optimizers for state in optimizer.state.values()]
+        named = [item for state in (*states, vars(self._scaler)) for item in state.items()]
+        return [(name.lstrip("_"), value) for name, value in named if isinstance(value, Tensor)]
+
     def load(self, state: dict[str, Any]) -> None:
         for optimizer, momenta in zip(self._optimizers, state["momenta"], strict=True):
             (group,) = optimizer.param_groups

@@ -1,9 +1,11 @@
 """`results.json`. It follows from a checkpoint alone, so dying between the two files loses nothing."""
 
+from collections import Counter
 from typing import Any
 
 from cpns.configs.components import RECONSTRUCTED
 from cpns.engine.checkpoint import Checkpoint
+from cpns.engine.clock import PARTS
 from cpns.engine.evaluation import summarise
 from cpns.engine.settings import recipe
 
@@ -17,6 +19,9 @@ def results_from(checkpoint: Checkpoint, rule: str, finished: bool) -> dict[str,
         [record["classes"] for record in history],
         (settings["method.name"], settings["plugin.name"]),
     )
+    time = Counter(dict.fromkeys(PARTS, 0.0))
+    for record in history:
+        time.update(record["time"])
     return {
         "version": RESULTS_VERSION,
         "finished": finished,
@@ -32,6 +37,7 @@ def results_from(checkpoint: Checkpoint, rule: str, finished: bool) -> dict[str,
         **rules[rule],
         **rules,
         "seconds": sum(record["seconds"] for record in history),
+        "time": dict(time),
         "task_seconds": [record["seconds"] for record in history],
         "runtime": checkpoint["runtime"],
         "recipe": settings,

@@ -5,6 +5,7 @@ import logging
 import platform
 from contextlib import ExitStack, closing
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -15,9 +16,11 @@ from cpns.configs.schema import TIMM_PREFIX, Config
 from cpns.engine import __version__, assembly
 from cpns.engine.checkpoint import CHECKPOINT_VERSION, Checkpoint, LearntState
 from cpns.engine.exemplars import Memory
+from cpns.engine.forecast import planned_work
 from cpns.engine.kept_images import keep_images
 from cpns.engine.learner import Learner
 from cpns.engine.monitor import Monitor
+from cpns.engine.progress import ProgressLog
 from cpns.engine.ranks import Ranks
 from cpns.engine.results import results_from
 from cpns.engine.run_folder import RunFolder
@@ -62,7 +65,7 @@ class _Run:
         self.config, self.ranks, self.inherited = config, ranks, inherited
         self.inherited_tasks = len(inherited["history"]) if inherited else 0
         self.method = assembly.make_method(config)
-        self.scenario = scenario or assembly.make_scenario(config)
+        self.scenario = scenario or assembly.make_scenario(config, ranks)
         assembly.check_memory(config, self.method, self.scenario)
         steps = assembly.estimate_steps(config, self.scenario, self.inherited_tasks)
         self.runtime = resolve_runtime(config, ranks, steps, self.method.capturable)
@@ -79,20 +82,24 @@ class _Run:
             loader = stack.enter_context(closing(assembly.make_loader(self.loader_choice[0], config, ranks)))
             if ranks.is_main:
                 stack.enter_context(self.folder.claim())
-            checkpoint = ranks.from_main(self.folder.read_checkpoint() if ranks.is_main else None)
+            checkpoint = ranks.on_main(self.folder.read_checkpoint)
             if checkpoint:
                 self._require_same_run(checkpoint)
                 log.info("%s holds %d of %d tasks", self.folder.path, len(checkpoint["history"]), len(tasks))
             if checkpoint and len(checkpoint["history"]) == len(tasks):
-                return self._conclude(checkpoint)
+                return self._conclude(checkpoint, newly_learnt=False)
 
+            if checkpoint:
+                self.runtime.keep_precision(checkpoint["runtime"]["precision"])
+                assembly.check_bank_size(config, self.scenario, self.runtime)
             self.used = _describe(config, self.runtime, *self.loader_choice)
             check_fast_paths(config, self.runtime, self.loader_choice[0], loader, self.scenario.train)
             state = checkpoint or self.inherited
             if state is None and config.model.backbone.startswith(TIMM_PREFIX):
                 self.method = assembly.make_method(config, fetch_weights=True)
+            progress = ProgressLog(partial(planned_work, config, self.scenario), self.runtime.clock)
             monitor = stack.enter_context(
-                closing(Monitor(config.run, self.folder.path, ranks, _steps(state)))
+                closing(Monitor(config.run, self.folder.path, ranks, _steps(state), progress))
             )
             if ranks.is_main:
                 self.folder.write_config(config)
@@ -122,7 +129,7 @@ class _Run:
             final = LearntState(
                 model={}, memory=memory, prototypes=None, history=learner.history, progress=None
             )
-            return self._conclude(self._checkpoint(final))
+            return self._conclude(self._checkpoint(final), newly_learnt=True)
 
     def _checkpoint(self, state: LearntState) -> Checkpoint:
         seen = self.scenario.tasks[len(state["history"]) - (0 if state["progress"] else 1)].num_seen
@@ -130,7 +137,7 @@ class _Run:
             **state,
             version=CHECKPOINT_VERSION,
             config=asdict(self.config),
-            runtime=self.used,
+            runtime=self.used | {"cuda_graph": self.runtime.cuda_graph},
             classes=self.scenario.class_names[:seen],
             image_counts=self.image_counts[:seen],
             inherited_tasks=self.inherited_tasks,
@@ -142,13 +149,13 @@ class _Run:
         if not state["progress"]:
             self.folder.write_results(results_from(checkpoint, self.method.rule, finished=False))
 
-    def _conclude(self, checkpoint: Checkpoint) -> dict[str, Any]:
+    def _conclude(self, checkpoint: Checkpoint, newly_learnt: bool) -> dict[str, Any]:
         results = results_from(checkpoint, self.method.rule, finished=True)
         if self.ranks.is_main:
             if self.config.run.keep_images:
                 memory = Memory(self.config.memory, 0, self.scenario, self.config.seed)
                 memory.load(checkpoint["memory"])
-                keep_images(self.folder.kept_images, self.scenario, memory, self.config)
+                keep_images(self.folder.kept_images, self.scenario, memory, self.config, newly_learnt)
             else:
                 self.folder.kept_images.unlink(missing_ok=True)
             self.folder.write_results(results)

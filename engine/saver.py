@@ -9,12 +9,14 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from cpns.configs.schema import MOST_STEPS_AHEAD
 from cpns.engine.checkpoint import LearntState
 from cpns.engine.ranks import Ranks
 from cpns.engine.stopping import StopSignals
 
 _TIME_TO_SAVE = 1  # below the numbers of the signals that stop a run
 assert min(signal.SIGINT, signal.SIGTERM) > _TIME_TO_SAVE
+_SECONDS_BETWEEN_MEETINGS = 2  # a stop waits about so long on several ranks
 
 
 class Saver:
@@ -27,19 +29,41 @@ class Saver:
         self._writing: Future[None] | None = None
         self._saved_at = time.monotonic()
 
-    def is_due(self) -> bool:
-        """All ranks call it after each step, and get the same answer.
+    def begin_stage(self) -> None:
+        """Its steps may be of any length."""
+        self._plan_meeting(1)
 
-        From here on there are unsaved steps, so a signal waits for the next call.
+    def is_due(self, read_losses: Callable[[], None], last: bool) -> bool:
+        """All ranks call it after each step, and get the same answer. It is yes after a stage's `last` one.
+
+        From here on there are unsaved steps, so a signal waits for a later call. Several ranks have to meet
+        to agree. They do so every few seconds, at a step that they have fixed beforehand, and read the losses
+        then, so that no host waits for another between two readings.
         """
         self._signals.deferred = True
         if self._writing and self._writing.done():
             self.wait()
-        elapsed = time.monotonic() - self._saved_at >= self._every
-        agreed = self._ranks.largest(self._signals.received or int(elapsed and self._ranks.is_main))
+        self._steps += 1
+        if self._ranks.count > 1:
+            if self._steps < self._meeting and not last:
+                return False
+            read_losses()  # which also lets the GPU catch up, so that the pace is the true one
+        now = time.monotonic()
+        elapsed = now - self._saved_at >= self._every
+        pace = max(now - self._met_at, 1e-6) / self._steps
+        # A few steps can mislead, since their images may have been prepared ahead. So the gaps grow slowly.
+        longest = max(2 * self._steps, MOST_STEPS_AHEAD)
+        steps = max(1, int(min(min(self._every, _SECONDS_BETWEEN_MEETINGS) / pace, longest)))
+        agreed, fewest = self._ranks.largest(
+            self._signals.received or int(elapsed and self._ranks.is_main), -steps
+        )
+        self._plan_meeting(-fewest)
         if agreed > _TIME_TO_SAVE:
             self._signals.received = agreed
-        return agreed > 0
+        return agreed > 0 or last
+
+    def _plan_meeting(self, steps: int) -> None:
+        self._meeting, self._steps, self._met_at = steps, 0, time.monotonic()
 
     def save(self, state: LearntState) -> None:
         """Returns once `state` is copied. Raises `Stopped` then, if a signal has come."""

@@ -17,9 +17,9 @@ from cpns.engine.methods.base import Method, Stage
 from cpns.engine.models.backbones import Extractor
 from cpns.engine.models.frozen import Forward
 from cpns.engine.optimizers import Optimizers
+from cpns.engine.replay_check import replay_mismatch
 from cpns.engine.runtime import Runtime
-from cpns.engine.streams import fork
-from cpns.pipelines.plan import rank_slice
+from cpns.engine.streams import fork, on_stream
 from cpns.pipelines.scenario import Task
 
 
@@ -39,7 +39,10 @@ class _Objective(nn.Module):
 
 
 class TrainStep:
-    """Call it with this rank's images, the global batch's labels and, if `banked`, the frozen features."""
+    """Call it with this rank's images, the global batch's labels, and the joined features that are known.
+
+    Those are the frozen extractors' if `banked`, and then those of `fixed` if they were computed ahead.
+    """
 
     def __init__(
         self,
@@ -59,9 +62,10 @@ class TrainStep:
         self._objective: nn.Module = _Objective(stage, self.meter)
         method.eval().requires_grad_(False)
         self._objective.train().requires_grad_(True)
-        fixed = [*([] if banked else stage.frozen), *stage.teachers]
-        self._fixed, self._fixed_count = runtime.freeze(fixed), len(fixed)
-        self._frozen_widths = [extractor.width for extractor in stage.frozen]
+        self.fixed = runtime.freeze([*([] if banked else stage.frozen), *stage.teachers])
+        self._widths = [extractor.width for extractor in (*stage.frozen, *stage.teachers)]
+        self._frozen_count, self._banked = len(stage.frozen), banked
+        self._sizes_seen: set[int] = set()
         self.optimizers = Optimizers(
             [
                 (list(nn.ModuleList(group.modules).parameters()), group.schedule.resized(stage.epochs))
@@ -73,26 +77,31 @@ class TrainStep:
             scale_loss=runtime.precision == "fp16",
             capturable=runtime.cuda_graph,
         )
+        stream = runtime.capture_stream if runtime.cuda_graph else None
         if runtime.ranks.count > 1:
-            with (
-                torch.cuda.stream(runtime.capture_stream) if runtime.capture_stream else nullcontext(),
-                # PyTorch 2.14 renames `broadcast_buffers`, and 2.11 lacks the new name.
-                warnings.catch_warnings(action="ignore", category=FutureWarning),
-            ):
+            if stream:
+                stream.wait_stream(torch.cuda.current_stream())  # which has just written the parameters
+            # PyTorch 2.14 renames `broadcast_buffers`, and 2.11 lacks the new name.
+            with on_stream(stream), warnings.catch_warnings(action="ignore", category=FutureWarning):
                 # Training never reads the running statistics, so they are shared once, when it ends.
                 self._objective = DistributedDataParallel(
                     self._objective, broadcast_buffers=False, gradient_as_bucket_view=True
                 )
-            if runtime.capture_stream:
-                torch.cuda.current_stream().wait_stream(runtime.capture_stream)
-        self._run: Callable[..., None] | None = None
-        if runtime.capture_stream:
+            if stream:
+                torch.cuda.current_stream().wait_stream(stream)
+        self._captured: CapturedStep | None = None
+        if stream:
             # DDP times its first ten steps with events, which cannot be recorded.
             eager_steps = 3 if runtime.ranks.count == 1 else 11
-            self._run = CapturedStep(self._step, runtime.capture_stream, eager_steps)
+            self._captured = CapturedStep(self._step, stream, eager_steps, runtime.clock, self._replays_right)
 
-    def __call__(self, *inputs: Tensor) -> None:
-        (self._run or self._step)(*inputs)
+    def __call__(self, images: Tensor, labels: Tensor, *known: Tensor) -> None:
+        size = len(labels)
+        with (
+            nullcontext() if size in self._sizes_seen else self._runtime.first_call(size == self._batch_size)
+        ):
+            self._sizes_seen.add(size)
+            (self._captured or self._step)(images, labels, *known)
 
     def settle_statistics(self, batches: list[Tensor]) -> None:
         """Measure the trained extractors' BatchNorm statistics anew, at the weights that they have now."""
@@ -111,27 +120,37 @@ class TrainStep:
     def close(self) -> None:
         """Free the gradients and the graphs now; the graphs refer back to this object."""
         self.optimizers.clear_gradients()
-        self._run = None
+        if self._captured:
+            self._captured.release()
+        self._captured = None
 
-    def _step(self, images: Tensor, labels: Tensor, banked: Tensor | None = None) -> None:
+    def _replays_right(self, eager: Callable[[], None], replay: Callable[[], None]) -> bool:
+        written = [*self._objective.named_parameters(), *self._objective.named_buffers()]
+        state = [(name.rpartition(".")[2], tensor) for name, tensor in written]
+        state += [*self.optimizers.tensors(), *self.meter.tensors()]
+        if kind := replay_mismatch(eager, replay, state, self._runtime.ranks):
+            self._runtime.give_up_capturing(f"a replayed step left another {kind} than the eager one")
+        return not kind
+
+    def _step(self, images: Tensor, labels: Tensor, *known: Tensor) -> None:
         runtime = self._runtime
         self.optimizers.clear_gradients()
         images = images.contiguous(memory_format=runtime.memory_format)
         forward = runtime.forward(full_batch=len(labels) == self._batch_size)
         streams: Sequence[torch.cuda.Stream | None] = [*runtime.frozen_streams] or [None]
         joins = [
-            fork(
-                stream,
-                partial(self._fixed, images, forward, rank_slice(self._fixed_count, lane, len(streams))),
-            )
-            for lane, stream in enumerate(streams)
+            fork(stream, partial(self.fixed, images, forward, lane, len(streams)))
+            for lane, stream in enumerate(streams if len(known) == self._banked else [])
         ]
 
         @cache
         def await_fixed() -> tuple[list[Tensor], list[Tensor]]:
-            features = [] if banked is None else list(banked.split(self._frozen_widths, dim=1))
-            features += [each for join in joins for each in join()]
-            return features[: len(self._frozen_widths)], features[len(self._frozen_widths) :]
+            features = [each for join in joins for each in join()]
+            if known:
+                widths = self._widths[: len(self._widths) - len(features)]
+                joined = known[0] if len(known) == 1 else torch.cat(known, dim=1)
+                features[:0] = (part.contiguous() for part in joined.split(widths, dim=1))
+            return features[: self._frozen_count], features[self._frozen_count :]
 
         batch = Batch(
             images,

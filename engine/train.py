@@ -32,6 +32,7 @@ def main(arguments: Sequence[str]) -> None:
         return
 
     # PyTorch takes seconds to import, and a mistake in the settings should not wait for it.
+    from cpns.engine.progress import log_time
     from cpns.engine.ranks import join_ranks
     from cpns.engine.run import run
 
@@ -41,6 +42,7 @@ def main(arguments: Sequence[str]) -> None:
     logging.getLogger("cpns").info(
         summary, results["last"], results["avg"], results["forgetting"], config.run.dir
     )
+    log_time(results)
 
 
 if __name__ == "__main__":

@@ -70,7 +70,9 @@ def check_config(config: Config, settings: dict[str, Any]) -> None:
         raise UserError(f"scenario.increment is {increment!r}. Give a whole number, or a list like [5,1,3].")
     ahead = config.runtime.steps_ahead
     if ahead != "auto" and not (type(ahead) is int and 0 <= ahead <= MOST_STEPS_AHEAD):
-        raise UserError(f"runtime.steps_ahead is {ahead!r}, and must be auto or from 0 to {MOST_STEPS_AHEAD}.")
+        raise UserError(
+            f"runtime.steps_ahead is {ahead!r}, and must be auto or from 0 to {MOST_STEPS_AHEAD}."
+        )
     for key, value in settings.items():
         for item in value if isinstance(value, list) else [value]:
             if item is not None and ".options." not in key and (wanted := _unmet_rule(key, item)):

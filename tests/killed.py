@@ -1,6 +1,7 @@
 """`cpns train` with a signal for one rank: `killed.py SIGNAL RANK MOMENT DELAY SETTINGS...`.
 
-A moment is `write`, `workers`, `herding` or a stage's name. The signal follows it by DELAY seconds.
+A moment is `write`, `workers`, `herding` or a stage's name, perhaps with `:STEPS` done in it. The signal
+follows it by DELAY seconds.
 """
 
 import multiprocessing
@@ -48,5 +49,10 @@ if os.environ.get("RANK", "0") == rank:
     elif moment == "herding":
         trap(exemplars.Memory, "update", lambda *_: True)
     else:
-        trap(monitor.StageMonitor, "after_step", lambda stage, *_: stage._name == moment)
+        wanted, _, steps = moment.partition(":")
+        trap(
+            monitor.StageMonitor,
+            "after_step",
+            lambda stage, *_: stage._name == wanted and stage._done >= int(steps or 0),
+        )
 sys.exit(cli.main(["train", *settings]))

@@ -2,19 +2,25 @@
 
 import sys
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import numpy as np
 import torch
 
-from cpns.engine import assembly
+from cpns.engine import assembly, saver
 from cpns.engine.learner import Learner
+from cpns.engine.meter import Meter
 from cpns.engine.monitor import Monitor
 from cpns.engine.ranks import join_ranks
+from cpns.engine.replay_check import replay_mismatch
 from cpns.engine.runtime import resolve_runtime
+from cpns.engine.step import TrainStep
+from cpns.pipelines.errors import UserError
 from cpns.pipelines.plan import rank_slice
-from support import PAIRS, gradients, make_step, random_images, tiny_config, train
+from support import PAIRS, Recording, gradients, make_step, random_images, tiny_config, train
 
 BATCHES = {
     "mixed": [0, 6, 3, 7, 5, 4, 6],
@@ -50,17 +56,81 @@ def herd_and_evaluate(ranks, folder):
     return {"scores": scores, "exemplars": [ids.tolist() for ids in learner.memory.exemplars]}
 
 
+def between_steps(ranks, folder):
+    """What each step of a stage reads on the host, and what happens in the gap that follows it."""
+    steps, call, read = [], TrainStep.__call__, Meter.read
+
+    def recorded_call(*arguments):
+        start = len(recording.calls)
+        call(*arguments)
+        steps.append({"start": start, "end": len(recording.calls), "reading": False})
+
+    def recorded_read(*arguments):
+        steps[-1]["reading"] = True
+        return read(*arguments)
+
+    with (
+        patch.object(TrainStep, "__call__", recorded_call),
+        patch.object(Meter, "read", recorded_read),
+        patch.object(saver, "_SECONDS_BETWEEN_MEETINGS", 1e6),
+    ):
+        settings = (
+            "runtime.steps_ahead=4",
+            "run.save_every=1e6",
+            "run.log_every=15",
+            "run.keep_images=false",
+        )
+        with Recording() as recording:
+            train(
+                folder,
+                *settings,
+                "scenario.max_tasks=2",
+                "plugin.staged=false",
+                "train.max_steps=30",
+                ranks=ranks,
+            )
+    calls = recording.calls
+    for step, following in pairwise(steps[30:]):
+        recording.calls = calls[step["start"] : following["start"]]
+        gap = calls[step["end"] : following["start"]]
+        step["host_reads"] = len(recording.host_reads())
+        step["collectives_after"] = sum(op.namespace == "c10d" for op, *_ in gap)
+    return steps[30:-1]
+
+
+def replay_wrong_on_the_last_rank(ranks):
+    weight = torch.zeros(3)
+    replay = partial(weight.add_, 2 if ranks.rank == ranks.count - 1 else 1)
+    return replay_mismatch(partial(weight.add_, 1), replay, [("weight", weight)], ranks), weight.tolist()
+
+
+def shared_from_main(ranks):
+    large = torch.arange(2.0**15).view(8, 4, 32, 32).contiguous(memory_format=torch.channels_last)
+    with patch.object(assembly, "load_dataset", wraps=assembly.load_dataset) as load:
+        images = len(assembly.make_scenario(tiny_config(), ranks).train)
+    try:
+        ranks.on_main(Mock(side_effect=UserError("no such folder")))
+    except UserError as error:
+        message = str(error)
+    value = ranks.from_main({"large": large, "rest": [torch.ones(2), "text"]} if ranks.is_main else None)
+    return {"listings": load.call_count, "images": images, "error": message, "value": value}
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     with join_ranks("cpu") as ranks:
         outcome = {name: one_step(ranks, labels) for name, labels in BATCHES.items()}
         outcome |= {"-".join(pair): one_step(ranks, BATCHES["mixed"], *pair) for pair in PAIRS}
         outcome["herding"] = herd_and_evaluate(ranks, folder)
+        outcome["replay"], outcome["shared"] = replay_wrong_on_the_last_rank(ranks), shared_from_main(ranks)
+        if ranks.count == 2:
+            outcome["between"] = between_steps(ranks, folder / "between")
         torch.save(outcome, folder / f"rank{ranks.rank}.pt")
         settings = ("bank.views=2", "eval.every=1", "train.batch_size=101")
         train(folder / "whole", *settings, ranks=ranks)
         for tasks in (2, 3):
             train(folder / "parts", *settings, f"scenario.max_tasks={tasks}", ranks=ranks)
+        train(folder / "ahead", *settings, "runtime.steps_ahead=2", ranks=ranks)
         if ranks.count == 2:
             for name, plugin in PAIRS:
                 train(folder / f"{name}-{plugin}", f"method={name}", f"plugin={plugin}", ranks=ranks)

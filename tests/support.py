@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from copy import deepcopy
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from cpns.configs.components import HOSTS
 from cpns.engine import assembly, load
@@ -118,6 +120,22 @@ def make_step(*overrides, sizes=(3, 2, 3), stage=-1, ranks=CPU, double=False, ba
     return method, TrainStep(method, method.stages(tasks[-1])[stage], tasks[-1], runtime, **settings)
 
 
+class Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        self.calls.append((op, args, kwargs or {}, result))
+        return result
+
+    def host_reads(self):
+        """The operators whose result, or its shape, a GPU would have to send back."""
+        tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+        return [op for op, *_ in self.calls if tags & set(op.tags)]
+
+
 def random_images(*leading, seed=0, dtype=torch.float32):
     return torch.randn(*leading, 3, 8, 8, generator=torch.Generator().manual_seed(seed), dtype=dtype)
 
@@ -177,9 +195,29 @@ def start_torchrun(*arguments, processes, nodes=1, node=0, port=None):
         *map(str, arguments),
     ]
     environment = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tests"), "GLOO_SOCKET_IFNAME": "lo"}
+    environment["PYTHONPATH"] += os.pathsep + os.environ.get("PYTHONPATH", "")
+    # NCCL lets two ranks share a GPU if it takes them for two hosts.
+    environment |= {"NCCL_HOSTID": f"node{node}", "NCCL_SOCKET_IFNAME": "lo"}
     return subprocess.Popen(
         command, env=os.environ | environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
+
+
+def start_two_nodes(*arguments):
+    """One rank each. With a GPU they share it, and talk through NCCL."""
+    port = free_port()
+    return [start_torchrun(*arguments, processes=1, nodes=2, node=node, port=port) for node in range(2)]
+
+
+def finish_together(processes, timeout=600):
+    """The first one's output. Each is read meanwhile, or a full pipe would hold up the others."""
+    with ThreadPoolExecutor(len(processes)) as threads:
+        outputs = [threads.submit(finish, process, timeout) for process in processes]
+        if any(output.exception() for output in wait(outputs, return_when=FIRST_EXCEPTION).done):
+            for process in processes:
+                process.terminate()
+    assert not any(output.exception() for output in outputs), [output.exception() for output in outputs]
+    return outputs[0].result()
 
 
 def finish(process, timeout=600):

@@ -70,7 +70,7 @@ def test_the_imagenet_command_learns_a_thousand_classes_on_two_ranks_with_dali_a
         ),
         *("runtime.compile=true", "runtime.device=cpu", f"run.dir={tmp_path / 'run'}", "train.max_steps=2"),
         *("train.batch_size=8", "data.image_size=16", "model.backbone=convnet", "model.widths=[8,16]"),
-        "model.strides=[2,2]",
+        *("model.strides=[2,2]", "runtime.steps_ahead=2"),
     )
     finish(start_torchrun(*command, processes=2), timeout=1200)
     results = results_of(tmp_path / "run")

@@ -2,10 +2,29 @@
 
 from typing import Self
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cpns.configs.schema import TIMM_PREFIX, ModelConfig
+
+
+def blocked_images(images: Tensor) -> Tensor:
+    """A 7 × 7 convolution of stride 2 is a 4 × 4 one of stride 1 on blocks of 2 × 2 pixels.
+
+    Tensor cores read 8 channels at once, of which RGB fills 3, and a block 12 of 16.
+    """
+    height, width = images.shape[2:]
+    return _blocks(F.pad(images, (4, 2 + width % 2, 4, 2 + height % 2)))
+
+
+def blocked_filters(weight: Tensor) -> Tensor:
+    """The filters that go with `blocked_images`: 7 × 7 behind a row and a column of zeros."""
+    return _blocks(F.pad(weight, (1, 0, 1, 0)))
+
+
+def _blocks(x: Tensor) -> Tensor:
+    return F.pad(F.pixel_unshuffle(x, 2), (0, 0, 0, 0, 0, 4)).contiguous(memory_format=torch.channels_last)
 
 
 class ConvNorm(nn.Module):
@@ -18,6 +37,9 @@ class ConvNorm(nn.Module):
         nn.init.kaiming_normal_(self.conv.weight, mode="fan_out", nonlinearity="relu")
 
     def forward(self, x: Tensor) -> Tensor:
+        # The compiler makes the blocks in the pass that casts the images.
+        if self.conv.kernel_size == (7, 7) and x.is_cuda and torch.compiler.is_compiling():
+            return self.norm(F.conv2d(blocked_images(x), blocked_filters(self.conv.weight)))
         return self.norm(self.conv(x))
 
 

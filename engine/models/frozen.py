@@ -1,14 +1,15 @@
 """The frozen stack: extractors that no longer learn, rebuilt for inference alone."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from cpns.engine.models.backbones import ConvNorm, pool
-from cpns.engine.models.fused import FusedExtractor, fuse_epilogues
+from cpns.engine.models.backbones import ConvNorm, Extractor, pool
+from cpns.engine.models.fused import FusedExtractors, fuse_epilogues
+from cpns.pipelines.plan import rank_slice
 
 Forward = Callable[[nn.Module, Tensor], Tensor]
 
@@ -31,34 +32,36 @@ class FrozenStack:
 
     def __init__(
         self,
-        extractors: Iterable[nn.Module],
+        extractors: Sequence[Extractor],
         *,
         dtype: torch.dtype,
         memory_format: torch.memory_format,
         fold: bool,
         fuse: bool = False,
+        kernels: str = "auto",
     ) -> None:
         self._dtype, self._memory_format = dtype, memory_format
-        self._copies = []
-        for extractor in extractors:
-            copy = deepcopy(extractor).eval()
-            if fold:
-                fold_batchnorm(copy)  # before the cast, so that each weight is rounded once
-            if fuse:
-                copy = fuse_epilogues(copy)
-            copy.to(dtype=dtype, memory_format=memory_format)  # type: ignore[call-overload]
-            self._copies.append(copy.requires_grad_(False))
+        self.width = sum(extractor.width for extractor in extractors)
+        copies: list[nn.Module] = [deepcopy(extractor).eval() for extractor in extractors]
+        for copy in copies if fold else ():
+            fold_batchnorm(copy)  # before the cast, so that each weight is rounded once
+        self._copies = list(fuse_epilogues(copies, kernels)) if fuse else copies
+        for copy in self._copies:
+            copy.to(dtype=dtype, memory_format=memory_format).requires_grad_(False)  # type: ignore[call-overload]
 
     @torch.no_grad()
     def __call__(
-        self, images: Tensor, forward: Forward = nn.Module.__call__, part: slice = slice(None)
+        self, images: Tensor, forward: Forward = nn.Module.__call__, lane: int = 0, lanes: int = 1
     ) -> list[Tensor]:
-        """The pooled features, [B, width], of each extractor or of `part` of them."""
-        if not self._copies[part]:
+        """The pooled features, [B, width], of each extractor, or of one lane's share of them."""
+        if not (copies := self._copies[rank_slice(len(self._copies), lane, lanes)]):
             return []
         images = images.to(self._dtype, memory_format=self._memory_format)
-        # A fused extractor leaves the compiler nothing to do.
         return [
-            pool(copy(images) if isinstance(copy, FusedExtractor) else forward(copy, images))
-            for copy in self._copies[part]
+            pool(feature_map)
+            for copy in copies
+            # Fused extractors leave the compiler nothing to do.
+            for feature_map in (
+                copy(images) if isinstance(copy, FusedExtractors) else [forward(copy, images)]
+            )
         ]

@@ -3,15 +3,19 @@
 The activations are then written once, where a separate pass would read and write them again.
 """
 
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cpns.engine.models.backbones import BasicBlock, Extractor
+from cpns.engine.models.backbones import BasicBlock, Extractor, blocked_filters, blocked_images
+from cpns.kernels.max_pool import pool_stems
 
 _CHANNEL_MULTIPLE = 8  # what tensor cores read at once; the zero channels that fill it up change nothing
+MOST_SHARED_STEMS = 4  # their output is by far the largest tensor of a pass
 
 
 def _padding(channels: int) -> int:
@@ -45,29 +49,77 @@ class _Block(nn.Module):
         return self.outer(self.inner(x), self.shortcut(x))
 
 
-class FusedExtractor(nn.Module):
-    def __init__(self, layers: list[nn.Module], width: int) -> None:
+class _SharedStem(nn.Module):
+    """The standard stems of several ResNets as one convolution, since they all read the same pixels."""
+
+    def __init__(self, convs: Sequence[nn.Conv2d], backend: str) -> None:
         super().__init__()
-        self.layers, self.width = nn.Sequential(*layers), width
+        self.count, self.backend = len(convs), backend
+        self.weight = nn.Parameter(blocked_filters(torch.cat([conv.weight for conv in convs])))
+        self.bias = nn.Parameter(torch.cat([conv.get_parameter("bias") for conv in convs]))
 
-    def forward(self, images: Tensor) -> Tensor:
-        padded = F.pad(images, (0, 0, 0, 0, 0, _padding(images.shape[1])))
-        return self.layers(padded.contiguous(memory_format=torch.channels_last))[:, : self.width]
+    def forward(self, images: Tensor) -> list[Tensor]:
+        return pool_stems(F.conv2d(blocked_images(images), self.weight), self.bias, self.count, self.backend)
 
 
-def fuse_epilogues(folded: nn.Module) -> nn.Module:
-    """An extractor with any other layer, or whose features are signed, is returned as it is."""
-    if not isinstance(folded, Extractor):
-        return folded
-    groups: list[list[nn.Module]] = []  # each layer, with the ReLU that follows it
-    for layer in folded.layers:
+class FusedExtractors(nn.Module):
+    """From images to the last feature map of each extractor."""
+
+    def __init__(self, extractors: Sequence[Extractor], backend: str) -> None:
+        super().__init__()
+        self.widths = [extractor.width for extractor in extractors]
+        stems = [stem for stem in map(_standard_stem, extractors) if stem]
+        self.stem = _SharedStem(stems, backend) if stems else None
+        self.bodies = nn.ModuleList(
+            nn.Sequential(*(_fuse(layer) for layer, *_ in _with_relus(extractor)[2 if stems else 0 :]))
+            for extractor in extractors
+        )
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        if self.stem:
+            inputs = self.stem(images)
+        else:
+            padded = F.pad(images, (0, 0, 0, 0, 0, _padding(images.shape[1])))
+            inputs = [padded.contiguous(memory_format=torch.channels_last)]
+        return [body(x)[:, :width] for body, x, width in zip(self.bodies, inputs, self.widths, strict=True)]
+
+
+def fuse_epilogues(folded: Sequence[Any], backend: str) -> Iterator[nn.Module]:
+    """In their order. An extractor with any other layer, or whose features are signed, stays as it is."""
+
+    def kind(extractor: nn.Module) -> tuple[bool, bool]:
+        fusible = isinstance(extractor, Extractor) and all(map(_can_fuse, _with_relus(extractor)))
+        return fusible, fusible and bool(_standard_stem(extractor))
+
+    for (fusible, shared), neighbours in groupby(folded, kind):
+        members, size = list(neighbours), MOST_SHARED_STEMS if shared else 1
+        for start in range(0, len(members), size):
+            yield FusedExtractors(members[start : start + size], backend) if fusible else members[start]
+
+
+def _with_relus(extractor: Extractor) -> list[list[nn.Module]]:
+    """Each layer, with the ReLU that follows it."""
+    groups: list[list[nn.Module]] = []
+    for layer in extractor.layers:
         if isinstance(layer, nn.ReLU) and groups:
             groups[-1].append(layer)
         else:
             groups.append([layer])
-    if not all(map(_can_fuse, groups)):
-        return folded
-    return FusedExtractor([_fuse(layer) for layer, *_ in groups], folded.width)
+    return groups
+
+
+def _standard_stem(extractor: Any) -> nn.Conv2d | None:
+    match list(extractor.layers):
+        case [
+            nn.Conv2d(
+                in_channels=3, out_channels=64, kernel_size=(7, 7), stride=(2, 2), padding=(3, 3)
+            ) as conv,
+            nn.ReLU(),
+            nn.MaxPool2d(kernel_size=3, stride=2, padding=1),
+            *_,
+        ]:
+            return conv
+    return None
 
 
 def _can_fuse(group: list[nn.Module]) -> bool:

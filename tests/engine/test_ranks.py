@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from on_ranks import BATCHES
-from support import PAIRS, ROOT, checkpoint_of, finish, results_of, same_weights, start_torchrun
+from support import PAIRS, ROOT, checkpoint_of, finish, logged, results_of, same_weights, start_torchrun
 
 
 @pytest.fixture(scope="module")
@@ -53,3 +53,34 @@ def test_every_pair_trains_on_two_ranks_and_has_the_gradients_of_one(folders, pa
     for shared in outcomes(folders, 2, name) + outcomes(folders, 3, name):
         assert shared["terms"] == pytest.approx(alone["terms"], rel=1e-5)
         torch.testing.assert_close(shared["gradients"], alone["gradients"], rtol=1e-7, atol=1e-10)
+
+
+def test_between_readings_of_the_losses_no_host_reads_a_value_or_waits_for_another(folders):
+    for steps in outcomes(folders, 2, "between"):
+        # The ranks meet after 1 step and 16 more, and log after every 15.
+        assert [number for number, step in enumerate(steps, 1) if step["reading"]] == [1, 15, 17]
+        assert all(step["collectives_after"] for step in steps if step["reading"])
+        quiet = [step for step in steps[2:] if not step["reading"]]  # DDP sorts its buckets in the second
+        assert {(step["host_reads"], step["collectives_after"]) for step in quiet} == {(0, 0)}
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_working_ahead_changes_no_loss(folders, count):
+    ahead, in_turn = (logged(folders[count] / name) for name in ("ahead", "whole"))
+    assert results_of(folders[count] / "ahead")["runtime"]["steps_ahead"] == 2
+    assert ahead.keys() == in_turn.keys()
+    for tag, values in in_turn.items():
+        assert ahead[tag] == pytest.approx(values, rel=1e-4, abs=1e-6), tag
+
+
+def test_a_replay_that_is_wrong_on_one_rank_is_refused_on_all(folders):
+    assert outcomes(folders, 3, "replay") == [("weight", [1, 1, 1])] * 3
+
+
+def test_the_first_rank_alone_lists_the_data_and_the_others_get_its_results_and_errors(folders):
+    main, *others = outcomes(folders, 3, "shared")
+    assert [each["listings"] for each in (main, *others)] == [1, 0, 0]
+    for other in others:
+        assert (other["images"], other["error"]) == (main["images"], "no such folder")
+        assert other["value"]["rest"][1] == "text"
+        assert other["value"]["large"].flatten().tolist() == list(range(2**15))

@@ -70,6 +70,7 @@ def test_every_pair_trains_three_tasks_and_resumes_inside_each_stage(tmp_path, m
         ("bank.views=2", "bank.renew_every=1", "train.batch_size=200", "train.max_steps=4"),
         ("runtime.precision=fp16", "train.clip_norm=5", "train.rebalance=prior"),
         ("method=lucir", "plugin=cafeboost", "runtime=plain"),
+        ("runtime.steps_ahead=3", "train.batch_size=200", "train.max_steps=4", "bank.views=2"),
     ],
 )
 def test_a_run_resumes_from_any_step(tmp_path, overrides):
@@ -206,11 +207,12 @@ def test_a_run_killed_in_a_stage_and_while_writing(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("loader", ["resident", "torchvision", "dali"])
-def test_a_run_killed_again_and_again(tmp_path, loader, ranks):
+@pytest.mark.parametrize(("loader", "ahead"), [("resident", 0), ("torchvision", 0), ("dali", 4)])
+def test_a_run_killed_again_and_again(tmp_path, loader, ahead, ranks):
     if loader == "dali":
         pytest.importorskip("nvidia.dali")
     settings = ["method=foster", f"data.loader={loader}", "data.workers=1", "scenario.max_tasks=4"]
+    settings.append(f"runtime.steps_ahead={ahead}")
     moments = ["intra", "projector", "write", "joint", "compression", "herding"]
     assert_kills_change_nothing(tmp_path, ranks, settings, moments, seed=f"{loader}{ranks}")
 
@@ -248,3 +250,15 @@ def test_ctrl_c_while_the_loaders_workers_start_leaves_none_to_wait_for(tmp_path
     settings = ("data.loader=torchvision", "data.workers=2")
     output = interrupted(launch(tmp_path, 1, settings, "SIGINT", moment="workers", delay=0.5))
     assert "Stopped. The same command" in output
+
+
+def test_a_finished_command_writes_its_images_again_only_if_they_are_damaged_or_others(unbroken, tmp_path):
+    kept = shutil.copytree(unbroken, tmp_path / "run") / "images.zip"
+    content, written = kept.read_bytes(), kept.stat().st_ino
+    train(kept.parent)
+    assert kept.stat().st_ino == written
+    kept.write_bytes(content.replace(b"IDAT", b"IDAX", 1))
+    train(kept.parent)
+    assert b"IDAX" not in kept.read_bytes()
+    train(kept.parent, "run.held_out_per_class=1")
+    assert kept.stat().st_size < len(content)

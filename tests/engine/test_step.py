@@ -1,19 +1,15 @@
-"""What makes a step fast: no waiting for the host, one compilation, and replay."""
+"""What makes a step fast: no waiting for the host, and one compilation."""
 
-from contextlib import contextmanager
 from copy import deepcopy
-from unittest.mock import Mock
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from cpns.engine import runtime
 from support import (
     CPU,
     GPU,
     PAIRS,
+    Recording,
     logged,
     make_step,
     random_images,
@@ -23,22 +19,6 @@ from support import (
 )
 
 LABELS = torch.tensor([0, 6, 3, 7, 5, 4])
-
-
-class Recording(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **(kwargs or {}))
-        self.calls.append((op, args, kwargs or {}, result))
-        return result
-
-    def host_reads(self):
-        """The operators whose result, or its shape, a GPU would have to send back."""
-        tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-        return [op for op, *_ in self.calls if tags & set(op.tags)]
 
 
 def test_the_recording_sees_host_reads():
@@ -59,65 +39,15 @@ def test_a_step_reads_nothing_back(name, views, stage):
 
 
 @pytest.mark.parametrize(("name", "plugin"), PAIRS)
-def test_a_method_that_claims_it_can_be_captured_reads_nothing_back(name, plugin):
+def test_a_method_that_claims_it_can_be_captured_reads_nothing_back(name, plugin, monkeypatch):
+    copies, to_host = [], torch.Tensor.cpu  # which on a CPU is no operator at all
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: copies.append(tensor) or to_host(tensor))
     for sizes, stage in (((8,), 0), ((3, 2, 3), 0), ((3, 2, 3), -1)):
         method, step = make_step(f"method={name}", f"plugin={plugin}", sizes=sizes, stage=stage)
         with Recording() as recording:
             step(random_images(6 + 6 * name.startswith("tagfex")), LABELS.clamp(min=5))
-        assert recording.host_reads() == [] or not method.capturable
-
-
-class CpuGraph:
-    """As a CUDA graph does, it repeats the recorded operators on the same memory and runs no Python."""
-
-    replays = 0
-    pool = Mock()
-
-    def replay(self):
-        CpuGraph.replays += 1
-        if self.just_recorded:  # unlike a real recording, ours has already done the work once
-            self.just_recorded = False
-            return
-        with torch.no_grad():
-            for op, args, kwargs, recorded in self.calls:
-                if op.namespace == "profiler" or op.is_view:
-                    continue
-                fresh = op(*args, **kwargs)
-                for target, value in zip(tree_leaves(recorded), tree_leaves(fresh), strict=True):
-                    if isinstance(target, torch.Tensor) and target is not value:
-                        target.copy_(value)
-
-
-@contextmanager
-def record_on_cpu(graph, *_, **__):
-    with Recording() as recording:
-        yield
-    graph.calls, graph.just_recorded = recording.calls, True
-
-
-def test_replaying_recorded_steps_equals_running_them(monkeypatch):
-    """Labels, counts, the gate and the learning rate must be read from tensors, not fixed at recording."""
-
-    def fourteen_steps():
-        method, step = make_step("train.clip_norm=5")
-        for index in range(14):
-            labels = (LABELS[: 4 if index % 5 == 4 else 6] * index) % 8
-            step.optimizers.set_rates(index, steps_per_epoch=1)
-            step(random_images(2 * len(labels), seed=index), labels)
-        return method.state_dict(), step.meter.read(14, "")
-
-    weights, terms = fourteen_steps()
-    for name in ("Stream", "current_stream", "synchronize", "empty_cache"):
-        monkeypatch.setattr(torch.cuda, name, Mock())
-    monkeypatch.setattr(torch.cuda, "stream", lambda _: torch.enable_grad())
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", CpuGraph)
-    monkeypatch.setattr(torch.cuda, "graph", record_on_cpu)
-    monkeypatch.setattr(runtime, "_cuda_graph", lambda *_: (True, ""))
-    monkeypatch.setattr(torch.optim.Adam, "_accelerator_graph_capture_health_check", Mock(), raising=False)
-    replayed_weights, replayed_terms = fourteen_steps()
-    assert CpuGraph.replays == 10  # all but the first three steps and the first tail
-    torch.testing.assert_close(replayed_weights, weights, rtol=1e-3, atol=1e-4)
-    assert replayed_terms == pytest.approx(terms, rel=1e-3, abs=1e-5)
+        # GeoDL, which does not claim it, acts from the second task on.
+        assert bool(recording.host_reads() or copies) == (not method.capturable and len(sizes) > 1)
 
 
 def test_ten_tasks_share_two_graphs_and_every_full_batch_uses_them(tmp_path, monkeypatch):
@@ -175,6 +105,8 @@ FAST_PATHS = [
     pytest.param(CPU, ["runtime.compile=true"], 1e-2, marks=pytest.mark.slow, id="cpu-compile"),
     pytest.param(GPU, ["runtime.cuda_graph=true"], 3e-2, marks=pytest.mark.gpu, id="graph"),
     pytest.param(GPU, ["runtime.overlap_trained=false"], 3e-2, marks=pytest.mark.gpu, id="no-branches"),
+    pytest.param(GPU, ["runtime.steps_ahead=0"], 3e-2, marks=pytest.mark.gpu, id="not-ahead"),
+    pytest.param(GPU, ["runtime.steps_ahead=3"], 3e-2, marks=pytest.mark.gpu, id="short-chunks"),
     pytest.param(GPU, ["runtime.fuse_frozen=false"], 3e-2, marks=pytest.mark.gpu, id="unfused"),
     pytest.param(GPU, ["runtime.precision=fp16"], 0.2, marks=pytest.mark.gpu, id="fp16"),
     pytest.param(

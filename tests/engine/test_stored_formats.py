@@ -7,6 +7,7 @@ import json
 import shutil
 
 import pytest
+import torch
 from PIL import Image
 
 from cpns.engine import cli, load
@@ -50,3 +51,12 @@ def test_stored_results_are_reported(tmp_path):
 @pytest.mark.parametrize(("command", "folder"), RELEASED_FOLDERS.items(), ids=list(RELEASED_FOLDERS))
 def test_a_command_finds_the_folder_that_a_release_gave_it(command, folder):
     assert load_config(command.split()).run.dir == folder
+
+
+def test_the_time_that_a_first_version_checkpoint_did_not_divide_is_kept_whole(tmp_path):
+    run = shutil.copytree(V1 / "interrupted", tmp_path / "run")
+    stored = torch.load(next((run / "checkpoints").iterdir()), weights_only=True)
+    results = train(run, *SMALLEST)
+    earlier = stored["history"][0]["seconds"] + stored["progress"]["seconds"]
+    assert results["time"]["not_recorded"] == pytest.approx(earlier)
+    assert results["time"]["steps"] > 0 and checkpoint_of(run)["version"] == 2
