@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS ?= $(shell [ "$$(uname -s)" = Linux ] && echo dev,dali || echo dev)
 
-.PHONY: demo test test-slow lint types bench gpu-check
+.PHONY: demo test test-slow lint types bench gpu-check gpu-study gpu-tables
 
 # The demo needs neither DALI nor the developer tools, so it has a lighter set-up of its own.
 .venv/.base: pyproject.toml
@@ -37,6 +37,15 @@ types: .venv/.dev | build/linked/cpns
 bench: .venv/.dev
 	$(BIN)/python bench/run.py all
 
-# Installs nothing, so that it works on a GPU node with no network.
+# These two install nothing, so that they work on a GPU node with no network. In a copy without .git, set COMMIT.
+COMMIT ?= $(shell git describe --always --dirty)
+UNINSTALLED = PYTHONPATH=$(CURDIR)/build/linked:$(CURDIR)/tests:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON))
+
 gpu-check: | build/linked/cpns
-	PYTHONPATH=$(CURDIR)/build/linked:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) bench/run.py gpu-check
+	$(UNINSTALLED) bench/run.py gpu-check $(JOBS) --commit=$(COMMIT) $(if $(MINUTES),--minutes=$(MINUTES))
+
+gpu-study: | build/linked/cpns
+	$(UNINSTALLED) bench/gpu_study.py $(or $(MINUTES),$(error Say how long the machine is at hand: make gpu-study MINUTES=30)) --commit=$(COMMIT)
+
+gpu-tables: .venv/.dev
+	$(BIN)/python bench/manual.py

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import re
+from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
@@ -38,7 +39,13 @@ def measure(benchmark: Any) -> Callable[..., None]:
         Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak resident size
 
     def run(
-        work: Callable[[], Any], *, items: int, steps: int = 1, flops: int = 0, runtime: Runtime | None = None
+        work: Callable[[], Any],
+        *,
+        items: int,
+        steps: int = 1,
+        flops: int = 0,
+        runtime: Runtime | None = None,
+        profile: bool = False,
     ) -> None:
         def repeat(calls: int) -> float:
             start = perf_counter()
@@ -47,12 +54,14 @@ def measure(benchmark: Any) -> Callable[..., None]:
             synchronise()
             return perf_counter() - start
 
-        repeat(-(-6 // steps) if ON_GPU else 1)  # past compilation and capture
+        repeat(-(-16 // steps) if ON_GPU else 1)  # past compilation and capture
         with alone():
             # On a GPU, a round is a tenth of a second of calls, queued as they are in training.
             calls = max(1, round(0.1 / repeat(1))) if ON_GPU else 1
             benchmark.pedantic(repeat, (calls,), rounds=5 if ON_GPU else 3)
             peak_mb = _peak_mb()
+            if profile and ON_GPU:
+                benchmark.extra_info["kernel_ms"] = _largest_kernels(lambda: repeat(1), steps)
             # A GPU's fp32 convolutions run in TF32 and its fp32 products do not, so those are no yardstick.
             comparable = runtime and flops and not (ON_GPU and runtime.precision == "fp32")
             peak = matmul_peak(runtime.dtype) if comparable else None
@@ -68,6 +77,16 @@ def measure(benchmark: Any) -> Callable[..., None]:
             benchmark.extra_info |= {"matmul_peak": peak, "share_of_peak": flops / seconds / peak}
 
     return run
+
+
+def _largest_kernels(work: Callable[[], Any], steps: int) -> dict[str, float]:
+    """Milliseconds a step. Kernels on different streams overlap, so they add up to more than the step."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+    times: Counter[str] = Counter()
+    for event in profile.key_averages():
+        times[event.key[:110]] += event.device_time_total / 1000 / steps
+    return {name: round(ms, 3) for name, ms in times.most_common(25)}
 
 
 def _peak_mb() -> float:

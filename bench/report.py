@@ -6,12 +6,16 @@ from pathlib import Path
 from typing import Any
 
 
-def read(folder: Path) -> tuple[str, list[dict[str, Any]]]:
+def read(folder: Path, job: str = "*") -> tuple[str, list[dict[str, Any]]]:
     """The hardware, and every benchmark. A job that died has left an empty file."""
-    reports = [json.loads(text) for path in sorted(folder.glob("*.json")) if (text := path.read_text())]
+    reports = [json.loads(text) for path in sorted(folder.glob(f"{job}.json")) if (text := path.read_text())]
     machines = {f"{r['machine_info']['device']}; torch {r['machine_info']['torch']}" for r in reports}
-    rows = [row for report in reports for row in report["benchmarks"]]
+    rows = [row for report in reports for row in report["benchmarks"] if "seconds" in row["extra_info"]]
     return ", ".join(sorted(machines)), sorted(rows, key=lambda row: row["name"])
+
+
+def spread(row: dict[str, Any]) -> float:
+    return (row["stats"]["max"] - row["stats"]["min"]) / row["stats"]["median"]
 
 
 def table(rows: list[dict[str, Any]]) -> str:
@@ -24,10 +28,10 @@ def table(rows: list[dict[str, Any]]) -> str:
         cells = [
             row["name"].removeprefix("test_"),
             f"{info['seconds'] * 1e3:,.2f}",
-            f"{(stats['max'] - stats['min']) / stats['median']:.0%}" if stats["rounds"] > 1 else "",
+            f"{spread(row):.0%}" if stats["rounds"] > 1 else "",
             f"{info['items_per_second']:,.1f}" if "items_per_second" in info else "",
             f"{info['share_of_peak']:.0%}" if "share_of_peak" in info else "",
-            f"{info['peak_mb']:,.0f}",
+            f"{info['peak_mb']:,.0f}" if "peak_mb" in info else "",
         ]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)

@@ -5,31 +5,22 @@ from itertools import count
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from cpns.engine import assembly
 from cpns.engine.ranks import Ranks
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loader import Request
 from cpns.pipelines.plan import draw_view_seeds
+from photos import photos
 from workloads import DEVICE, configure
 
 
 def image_set(dataset, folder):
-    """Smooth colours under noise; as JPEGs they have about the size of ImageNet's."""
-    random = np.random.default_rng(0)
-    width, height = (32, 32) if dataset == "cifar100" else (500, 375)
-    coarse = random.integers(30, 226, size=(64, 6, 6, 3), dtype=np.uint8)
-    smooth = np.stack([np.asarray(Image.fromarray(picture).resize((width, height))) for picture in coarse])
-    pixels = (
-        (smooth + random.integers(-20, 21, size=smooth.shape, dtype=np.int16)).clip(0, 255).astype(np.uint8)
-    )
     if dataset == "cifar100":
+        pixels = np.random.default_rng(0).integers(256, size=(64, 32, 32, 3), dtype=np.uint8)
         return ImageSet(np.zeros(64, np.int64), pixels=pixels)
-    paths = [str(folder / f"{index}.jpg") for index in range(64)]
-    for path, picture in zip(paths, pixels, strict=True):
-        Image.fromarray(picture).save(path, quality=92)
-    return ImageSet(np.zeros(64, np.int64), paths=paths)
+    paths = photos(folder)
+    return ImageSet(np.zeros(len(paths), np.int64), paths)
 
 
 @pytest.mark.parametrize(
@@ -44,10 +35,13 @@ def test_loader(measure, tmp_path, dataset, name):
         pytest.importorskip("nvidia.dali")
     config, _ = configure(dataset, "method=tagfex")
     size = config.train.batch_size = 128 if dataset == "cifar100" else config.train.batch_size
-    random, batches_a_round = np.random.default_rng(1), 40  # far more than any loader reads ahead
-    requests = (Request(random.integers(64, size=size), draw_view_seeds(random, 2, size)) for _ in count())
+    images, random = image_set(dataset, tmp_path), np.random.default_rng(1)
+    batches_a_round = max(40, 2048 // size)  # far more than any loader reads ahead
+    requests = (
+        Request(random.integers(len(images), size=size), draw_view_seeds(random, 2, size)) for _ in count()
+    )
     with closing(assembly.make_loader(name, config, Ranks(DEVICE))) as loader:
-        batches = loader.batches(image_set(dataset, tmp_path), requests)
+        batches = loader.batches(images, requests)
 
         def work():
             for _ in range(batches_a_round):

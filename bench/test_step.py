@@ -1,7 +1,6 @@
-"""A whole training step on ResNet-18, optimiser included."""
+"""A whole training step on ResNet-18 and one fixed batch, with its frozen extractors and its optimiser."""
 
 from contextlib import closing
-from itertools import count
 
 import numpy as np
 import pytest
@@ -9,19 +8,26 @@ import torch
 from torch import nn
 
 from cpns.engine import assembly
-from cpns.engine.models.backbones import Extractor
-from cpns.engine.stage_loop import to_device
-from cpns.pipelines.index import ImageSet
-from cpns.pipelines.loader import Request
-from cpns.pipelines.plan import draw_view_seeds
-from workloads import BATCH, CLASSES, DEVICE, configure, last_stage
+from cpns.engine.compiled import CompiledForward
+from cpns.engine.feed import to_device
+from cpns.engine.models.backbones import ConvNorm, Extractor, build_extractor
+from workloads import (
+    BATCH,
+    CLASSES,
+    DEVICE,
+    configure,
+    forward_flops,
+    random_images,
+    replayed,
+    stage_workload,
+)
 
 ROWS = BATCH["cifar100"]
 
 
 def measure_step(measure, dataset, task, *overrides):
     config, runtime = configure(dataset, *overrides)
-    load = last_stage(config, runtime, task)
+    load = stage_workload(config, runtime, task)
     with closing(load.step):
         measure(
             lambda: load.step(load.images, load.labels),
@@ -50,20 +56,38 @@ def test_tagfex_at_the_tenth_task_with(measure, setting):
     measure_step(measure, "cifar100", 10, "method=tagfex", f"runtime.{setting}")
 
 
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="a CPU keeps the 7 × 7 stem")
+@pytest.mark.parametrize("stem", ["blocked", "whole"])
+def test_trained_extractor_at_imagenet_shape(measure, monkeypatch, stem):
+    if stem == "whole":
+        monkeypatch.setattr(ConvNorm, "forward", lambda self, x: self.norm(self.conv(x)))
+    config, runtime = configure("imagenet1k")
+    extractor, forward, rows = build_extractor(config.model), CompiledForward(), 2 * BATCH["imagenet1k"]
+    runtime.place(extractor)
+    images = random_images(config, rows)
+
+    def work():
+        with runtime.autocast():
+            loss = forward(extractor, images).float().mean()
+        torch.autograd.grad(loss, list(extractor.parameters()))
+
+    measure(replayed(work), items=rows, flops=3 * rows * forward_flops(config), runtime=runtime, profile=True)
+
+
 @pytest.mark.parametrize("plugin", ["none", "cpns"])
 def test_heads_alone_at_the_tenth_task(measure, plugin, monkeypatch):
     """DER on extractors that do next to nothing. The difference is what CPNS adds, free of a step's noise."""
     stand_in = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 512), nn.Unflatten(1, (512, 1, 1))]
     monkeypatch.setattr(assembly, "build_extractor", lambda *_: Extractor(stand_in, 512))
     config, runtime = configure("cifar100", f"plugin={plugin}", "runtime.compile=false")
-    load = last_stage(config, runtime, 10)
+    load = stage_workload(config, runtime, 10)
     measure(lambda: [load.step(load.images, load.labels) for _ in range(10)], items=ROWS, steps=10)
 
 
 def test_der_at_the_tenth_task_with_the_bank(measure):
     """Filling and renewing the bank are counted: one frozen pass for as many steps as in a real task."""
     config, runtime = configure("cifar100", "bank.views=4")
-    load, epochs = last_stage(config, runtime, 10, banked=True), config.train.later.epochs
+    load, epochs = stage_workload(config, runtime, 10, banked=True), config.train.later.epochs
     steps = epochs // (config.bank.views + epochs // config.bank.renew_every)
     stack = runtime.freeze(load.stage.frozen)
     bank = torch.rand(config.bank.views * 7000, 9 * 512, device=DEVICE, dtype=runtime.dtype)
@@ -76,24 +100,3 @@ def test_der_at_the_tenth_task_with_the_bank(measure):
             )
 
     measure(work, items=ROWS, steps=steps, runtime=runtime)
-
-
-@pytest.mark.parametrize("method", ["der", "tagfex"])
-def test_second_task_fed_by_the_loader(measure, method):
-    """Its excess over the same step on one fixed batch is the time that a step waits for data."""
-    config, runtime = configure("cifar100", f"method={method}")
-    load, random = last_stage(config, runtime, 2), np.random.default_rng(0)
-    images = ImageSet(
-        random.integers(20, size=7000), pixels=random.integers(256, size=(7000, 32, 32, 3), dtype=np.uint8)
-    )
-    views = load.stage.views
-    requests = (
-        Request(random.integers(7000, size=ROWS), draw_view_seeds(random, views, ROWS)) for _ in count()
-    )
-    with closing(assembly.make_loader("resident", config, runtime.ranks)) as loader:
-        batches = loader.batches(images, requests)
-        measure(
-            lambda: load.step(next(batches), to_device(images.labels[:ROWS], DEVICE)),
-            items=ROWS,
-            runtime=runtime,
-        )

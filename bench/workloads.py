@@ -14,14 +14,16 @@ from torch.utils.flop_counter import FlopCounterMode
 from cpns.configs.schema import Config
 from cpns.engine import assembly
 from cpns.engine.capture import CapturedStep
+from cpns.engine.clock import Clock
 from cpns.engine.compiled import CompiledForward
-from cpns.engine.methods.base import Stage
+from cpns.engine.methods.base import Method, Stage
 from cpns.engine.models.backbones import Extractor, build_extractor
 from cpns.engine.ranks import Ranks
 from cpns.engine.runtime import Runtime, resolve_runtime
 from cpns.engine.settings import load_config
 from cpns.engine.step import TrainStep
 from cpns.pipelines.scenario import split_into_tasks
+from evidence import REHEARSAL_VARIABLE
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
@@ -30,6 +32,9 @@ CLASSES = {"cifar100": 100, "imagenet1k": 1000}
 BATCH = dict.fromkeys(CLASSES, 128) if ON_GPU else {"cifar100": 32, "imagenet1k": 4}
 if "CPNS_BENCH_BATCH" in os.environ:
     BATCH = dict.fromkeys(CLASSES, int(os.environ["CPNS_BENCH_BATCH"]))
+REHEARSAL: list[str] = []
+if REHEARSAL_VARIABLE in os.environ:
+    REHEARSAL = ["model.backbone=convnet", "model.widths=[8,16]", "model.strides=[2,2]", "data.image_size=32"]
 _STEPS_OF_A_PUBLISHED_RUN = 92_150  # CIFAR-100 10-10; `auto` decides by the length of the run
 
 
@@ -42,16 +47,16 @@ def replayed(work: Callable[[], Any]) -> Callable[[], Any]:
     """On a GPU, `work` as a CUDA graph."""
     if not ON_GPU:
         return work
-    captured = CapturedStep(work, torch.cuda.Stream(), eager_steps=3)
+    captured = CapturedStep(work, torch.cuda.Stream(), 3, Clock(DEVICE))
     for _ in range(4):
         captured()
     return captured
 
 
-def configure(dataset: str, *overrides: str) -> tuple[Config, Runtime]:
-    config = load_config([f"+exp={dataset}_der", *overrides])
-    runtime = resolve_runtime(config, Ranks(DEVICE), _STEPS_OF_A_PUBLISHED_RUN)
+def configure(dataset: str, *overrides: str, ranks: Ranks | None = None) -> tuple[Config, Runtime]:
+    config = load_config([f"+exp={dataset}_der", *overrides, *REHEARSAL])
     config.train.batch_size = BATCH[dataset]
+    runtime = resolve_runtime(config, ranks or Ranks(DEVICE), _STEPS_OF_A_PUBLISHED_RUN)
     if runtime.compile:
         runtime._compiled = _compiled_for(dataset, config.method.name)
     return config, runtime
@@ -97,6 +102,7 @@ def matmul_peak(dtype: torch.dtype) -> float:
 
 @dataclass
 class StepWorkload:
+    method: Method
     step: TrainStep
     stage: Stage
     images: Tensor
@@ -104,19 +110,20 @@ class StepWorkload:
     flops: int  # of the extractors alone, with a backward pass counted as two forward passes
 
 
-def last_stage(config: Config, runtime: Runtime, task_number: int, banked: bool = False) -> StepWorkload:
+def stage_workload(
+    config: Config, runtime: Runtime, task_number: int, banked: bool = False, stage: int = -1
+) -> StepWorkload:
     tasks = split_into_tasks(CLASSES[config.data.dataset], None, config.scenario.increment)[:task_number]
     # Random labels at the real rate could overflow, and subnormal or infinite numbers change timings.
-    config.train.later.lr = 1e-4
+    config.train.first.lr = config.train.later.lr = 1e-4
     method = assembly.make_method(config)
     assembly.regrow(method, tasks[:-1], config.seed)
     method.grow(tasks[-1])
     runtime.place(method)
-    stage, size = method.stages(tasks[-1])[-1], config.train.batch_size
-    step = TrainStep(method, stage, tasks[-1], runtime, batch_size=size, banked=banked)
-    trained = sum(isinstance(module, Extractor) for module in nn.ModuleList(stage.groups[0].modules))
-    passes = 3 * trained + len(stage.teachers) + (0 if banked else len(stage.frozen))
-    rows, labels = size * stage.views, torch.randint(tasks[-1].num_seen, (size,), device=DEVICE)
-    return StepWorkload(
-        step, stage, random_images(config, rows), labels, passes * rows * forward_flops(config)
-    )
+    chosen, size = method.stages(tasks[-1])[stage], config.train.batch_size
+    step = TrainStep(method, chosen, tasks[-1], runtime, batch_size=size, banked=banked)
+    trained = sum(isinstance(module, Extractor) for module in nn.ModuleList(chosen.groups[0].modules))
+    passes = 3 * trained + len(chosen.teachers) + (0 if banked else len(chosen.frozen))
+    rows, labels = size * chosen.views, torch.randint(tasks[-1].num_seen, (size,), device=DEVICE)
+    flops = passes * rows * forward_flops(config)
+    return StepWorkload(method, step, chosen, random_images(config, rows), labels, flops)

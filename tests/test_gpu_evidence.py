@@ -1,0 +1,64 @@
+"""What `make gpu-check` skips, and how `make gpu-study` spends its minutes."""
+
+import json
+
+import pytest
+
+import evidence
+import gpu_study
+import run
+
+
+def test_a_job_is_skipped_only_after_passing_with_the_same_code_and_equipment(tmp_path, monkeypatch):
+    for name in ("kernels/a.py", "engine/b.py", "tests/kernels/test_a.py"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text("1")
+    for module in (evidence, run):
+        monkeypatch.setattr(module, "ROOT", tmp_path)
+    job = run.Job("job", ["tests/kernels"], ("kernels",))
+    passed = {"passed": True, "code": job.code, "equipment": ["dali"]}
+    (tmp_path / "engine/b.py").write_text("2")
+    assert run.has_passed(job, {"job": passed}, ["dali"]) and run.has_passed(job, {"job": passed}, [])
+    assert not run.has_passed(job, {"job": passed}, ["dali", "apex"])
+    assert not run.has_passed(job, {"job": passed | {"passed": False}}, [])
+    for name in ("kernels/a.py", "tests/kernels/test_a.py"):
+        (tmp_path / name).write_text("2")
+        assert not run.has_passed(job, {"job": passed}, [])
+        (tmp_path / name).write_text("1")
+
+
+@pytest.fixture
+def study(tmp_path, monkeypatch):
+    """Returns the runs that a call starts. Each takes as long as the queue says."""
+    now, path = [0], tmp_path / "study.json"
+    monkeypatch.setattr(gpu_study.time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(gpu_study, "QUEUE", {"first": 8, "long": 20, "short": 3})
+
+    def call(minutes, slowness=1, interrupted_after=None):
+        started = []
+
+        def train(arguments, folder, seconds):
+            started.append(arguments)
+            now[0] += 60 * gpu_study.QUEUE[arguments]
+            folder.mkdir(exist_ok=True)
+            results = dict.fromkeys(gpu_study._KEPT, 1.0) | {"seconds": interrupted_after or 1}
+            (folder / "results.json").write_text(json.dumps(results | {"nme": results}))
+            return not interrupted_after
+
+        monkeypatch.setattr(gpu_study, "train", train)
+        gpu_study.work_down(minutes, slowness, path, tmp_path, {"commit": "abc"})
+        return started, list(evidence.read(path, "runs"))
+
+    return call
+
+
+def test_the_study_passes_over_what_cannot_finish_and_goes_on_from_there(study):
+    assert study(5, slowness=2) == ([], [])
+    assert study(12) == (["first", "short"], ["first", "short"])
+    assert study(25) == (["long"], ["first", "long", "short"])
+    assert study(25)[0] == []
+
+
+def test_an_interrupted_run_is_not_recorded_and_needs_only_its_rest(study):
+    assert study(9, interrupted_after=360) == (["first"], [])
+    assert study(2.5) == (["first"], ["first"])
