@@ -76,7 +76,7 @@ SUITES = {
             Job("imagenet", ["bench/test_stage.py", "-k", "one_gpu and imagenet1k or augment"]),
             Job("cifar-der", ["bench/test_stage.py", "-k", "one_gpu and cifar100 and der"]),
             Job("cifar-tagfex", ["bench/test_stage.py", "-k", "one_gpu and cifar100 and tagfex"]),
-            steps("trained", "trained_extractor"),
+            steps("trained", "trained_extractor or bank"),
             steps("plain", "plain and none and tenth"),
         ],
     ),

@@ -90,7 +90,7 @@ def test_der_at_the_tenth_task_with_the_bank(measure):
     load, epochs = stage_workload(config, runtime, 10, banked=True), config.train.later.epochs
     steps = epochs // (config.bank.views + epochs // config.bank.renew_every)
     stack = runtime.freeze(load.stage.frozen)
-    bank = torch.rand(config.bank.views * 7000, 9 * 512, device=DEVICE, dtype=runtime.dtype)
+    bank = torch.rand(config.bank.views * 7000, stack.width, device=DEVICE, dtype=runtime.dtype)
 
     def work():
         bank[:ROWS] = torch.cat(stack(load.images), dim=1)

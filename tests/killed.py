@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 
-from cpns.engine import cli, exemplars, monitor
+from cpns.engine import cli, exemplars, monitor, saver
 
 name, rank, moment, delay, *settings = sys.argv[1:]
 
@@ -40,6 +40,8 @@ def die_with_half_a_checkpoint(descriptor):
         send()
 
 
+if ":" in moment:
+    saver._SECONDS_BETWEEN_MEETINGS = 0  # or so short a stage would end before the ranks met
 if os.environ.get("RANK", "0") == rank:
     if moment == "write":
         os.fsync = die_with_half_a_checkpoint

@@ -47,9 +47,7 @@ def command(tmp_path):
 def test_captured_steps_that_are_stopped_and_resumed_follow_eager_ones(command, tmp_path):
     eager, captured = (f"run.dir={tmp_path / name}" for name in ("eager", "captured"))
     reference = start_two_nodes(ROOT / "engine/train.py", *command, eager, "runtime.cuda_graph=false")
-    stopped = start_two_nodes(
-        ROOT / "tests/killed.py", "SIGTERM", 1, "intra:12", 0, *command, captured, "run.save_every=0"
-    )
+    stopped = start_two_nodes(ROOT / "tests/killed.py", "SIGTERM", 1, "intra:12", 0, *command, captured)
     outputs = [process.communicate(timeout=400)[0] for process in stopped]
     assert all("Stopped. The same command" in output for output in outputs), outputs
     assert 12 < checkpoint_of(tmp_path / "captured")["progress"]["step"] < 16

@@ -103,11 +103,16 @@ def test_the_forecast_has_the_steps_that_a_run_takes(tmp_path, pair):
 
 
 def test_the_forecast_of_the_imagenet_command():
-    """200 epochs of 1,001 steps; then nine times 100 of those, and 3 + 170 of 1,158."""
+    """200 epochs of 1,001 steps; then nine times 100 of those, and 3 + 170 of 1,158.
+
+    20,000 exemplars do not divide among 300, 600, 700 or 900 classes, which takes 2, 2, 3 and 2 steps off.
+    """
     config = load_config(["+exp=imagenet1k_tagfex_cpns", "model.backbone=convnet"])
     images = ImageSet(np.arange(1_281_167) * 1000 // 1_281_167, range(1_281_167))
     work = planned_work(config, Scenario([], split_into_tasks(1000, None, 100), images, images))
-    assert sum(stage.steps for task in work for stage in task) == 2_904_106
+    assert sum(stage.steps for task in work for stage in task) == 200 * 1001 + 9 * 100 * 1001 + 173 * (
+        9 * 1158 - 9
+    )
     # Two views, through two trained extractors, nine frozen ones and a teacher.
     assert [stage.passes for stage in work[9]] == [2 * 16, 2 * 10, 2 * 16]
 
