@@ -1,6 +1,5 @@
 """Features of fixed extractors outside the training step: for herding, evaluation and the bank."""
 
-import hashlib
 from collections.abc import Sequence
 from contextlib import closing
 
@@ -52,7 +51,7 @@ class FeatureCache:
 
     def __init__(self, read: FeatureReader, images: ImageSet) -> None:
         self._read, self._images = read, images
-        self._known: dict[bytes, tuple[NDArray[np.int64], Tensor]] = {}  # ids, and their features
+        self._known: dict[int, tuple[NDArray[np.int64], Tensor]] = {}  # ids, and their features
 
     def __call__(self, extractors: Sequence[Extractor], ids: NDArray[np.int64]) -> Tensor:
         """The joined features of distinct `ids`. Whatever was not asked for is forgotten."""
@@ -79,8 +78,12 @@ class FeatureCache:
         return features
 
 
-def _fingerprint(module: nn.Module) -> bytes:
-    digest = hashlib.sha256()
-    for tensor in module.state_dict().values():
-        digest.update(tensor.cpu().contiguous().numpy().data)
-    return digest.digest()
+def _fingerprint(module: nn.Module) -> int:
+    """The weights' bits times 1, 3, 5, …, summed modulo 2⁶⁴ on their device, so that none is copied out.
+
+    An odd factor has an inverse, so a change to any one weight shows, and a change to many all but surely.
+    """
+    weights = torch.cat([tensor.float().flatten() for tensor in module.state_dict().values()])
+    return int(
+        (weights.view(torch.int32) * torch.arange(1, 2 * len(weights), 2, device=weights.device)).sum()
+    )

@@ -68,6 +68,9 @@ class Runtime:
         urgent = partial(torch.cuda.Stream, priority=-1)
         self.frozen_streams = [urgent() for _ in range(on_gpu * self.settings.frozen_streams)]
         self.branch_stream = urgent() if on_gpu and self.settings.overlap_trained else None
+        if self.branch_stream and self.ranks.count > 1:
+            # DDP collects every gradient on one stream, and the second branch's come from another.
+            torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
         self.capture_stream = urgent() if self.cuda_graph else None
         self.ahead_stream = torch.cuda.Stream() if on_gpu else None
 
