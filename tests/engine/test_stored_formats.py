@@ -19,24 +19,33 @@ EXPECTED = json.loads((V1 / "logits.json").read_text())
 RELEASED_FOLDERS = json.loads((ROOT / "tests/fixtures/released_folders.json").read_text())
 
 
+@pytest.fixture(params=["v1", "v2"])
+def stored_runs(request):
+    return ROOT / "tests/fixtures" / request.param
+
+
+def logits_of(stored_runs, name):
+    return json.loads((stored_runs / "logits.json").read_text())[name]
+
+
 @pytest.mark.parametrize("name", EXPECTED)
-def test_a_stored_model_gives_the_logits_that_it_gave(name):
-    assert probe(V1 / name) == pytest.approx(EXPECTED[name], abs=1e-4)
+def test_a_stored_model_gives_the_logits_that_it_gave(stored_runs, name):
+    assert probe(stored_runs / name) == pytest.approx(logits_of(stored_runs, name), abs=1e-4)
 
 
-def test_a_run_stored_inside_a_stage_goes_on(tmp_path):
-    run = shutil.copytree(V1 / "interrupted", tmp_path / "run")
+def test_a_run_stored_inside_a_stage_goes_on(stored_runs, tmp_path):
+    run = shutil.copytree(stored_runs / "interrupted", tmp_path / "run")
     stored = checkpoint_of(run)
     assert (stored["progress"]["stage"], stored["progress"]["step"]) == (2, 1)
-    assert train(run, *SMALLEST)["accuracy"][0] == results_of(V1 / "tagfex-cpns")["accuracy"][0]
-    assert probe(run) == pytest.approx(EXPECTED["tagfex-cpns"], abs=1e-3)
+    assert train(run, *SMALLEST)["accuracy"][0] == results_of(stored_runs / "tagfex-cpns")["accuracy"][0]
+    assert probe(run) == pytest.approx(logits_of(stored_runs, "tagfex-cpns"), abs=1e-3)
 
 
-def test_classes_are_added_to_a_stored_run(tmp_path):
+def test_classes_are_added_to_a_stored_run(stored_runs, tmp_path):
     (tmp_path / "data/grey").mkdir(parents=True)
     for level in range(5):
         Image.new("L", (8, 8), 50 * level).save(tmp_path / f"data/grey/{level}.png")
-    source, out = V1 / "tagfex-cpns", tmp_path / "out"
+    source, out = stored_runs / "tagfex-cpns", tmp_path / "out"
     assert cli.main(["add", str(source), "--data", str(tmp_path / "data"), "--out", str(out), *ON_CPU]) == 0
     assert results_of(out)["classes"] == [*results_of(source)["classes"], "grey"]
     assert same_weights(load(out).extractors[1].state_dict(), load(source).extractors[1].state_dict())
