@@ -1,11 +1,16 @@
-"""What `make gpu-check` skips, and how `make gpu-study` spends its minutes."""
+"""What `make gpu-check` skips, how `make gpu-study` spends its minutes, and what the manual shows of both."""
 
 import json
+import math
+import re
+from collections import defaultdict
 
 import pytest
 
+import estimate
 import evidence
 import gpu_study
+import manual
 import run
 
 
@@ -62,3 +67,25 @@ def test_the_study_passes_over_what_cannot_finish_and_goes_on_from_there(study):
 def test_an_interrupted_run_is_not_recorded_and_needs_only_its_rest(study):
     assert study(9, interrupted_after=360) == (["first"], [])
     assert study(2.5) == (["first"], ["first"])
+
+
+@pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
+def test_the_manual_shows_what_the_records_hold(page):
+    assert manual.Tables(evidence.RESULTS).fill(page.read_text()) == page.read_text(), "run make gpu-tables"
+
+
+def test_without_records_the_manual_gives_no_figure(tmp_path):
+    tables = manual.Tables(tmp_path)
+    for name in ("headline", "steps", "shares", "parts", "kernel", "estimate", "whole_runs"):
+        text = getattr(tables, name)()
+        assert "not measured" in text and not re.search(r"\d\.\d", text), text
+    assert "Passed" not in tables.jobs()
+
+
+def test_the_estimate_counts_every_step_of_the_command():
+    """Steps of 1 ms that reduce one bucket of 0.1 ms on the wire, and nothing between the stages."""
+    share = {"seconds": 1e-3, "gradient_bytes": 1e-4 * 300e9 / 1.75, "gathered_bytes": []}
+    benchmarks = defaultdict(lambda: share | {"items_per_second": math.inf, "save_seconds": 0})
+    rows = estimate.estimate(benchmarks)
+    assert sum(steps or 0 for _, steps, _ in rows) == 2_902_549
+    assert sum(seconds for *_, seconds in rows) == pytest.approx(2_902_549 * (1e-3 + 1e-4 + 2 * 40e-6))
