@@ -1,4 +1,4 @@
-"""A table from the JSON files that pytest-benchmark wrote: `python bench/report.py FOLDER`."""
+"""A table and a plot from the JSON files that pytest-benchmark wrote: `python bench/report.py FOLDER`."""
 
 import json
 import sys
@@ -37,6 +37,29 @@ def table(rows: list[dict[str, Any]]) -> str:
     return "\n".join(lines)
 
 
+def plot(rows: list[dict[str, Any]], hardware: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    ms = {row["name"]: row["extra_info"]["seconds"] * 1e3 for row in rows}
+    figure = Figure(figsize=(7, 3.4), layout="constrained")
+    axes = figure.subplots()
+    cases = [(method, task) for method in ("DER", "TagFex") for task in ("second", "tenth")]
+    for offset, runtime in ((-0.2, "plain"), (0.2, "fast")):
+        names = [f"test_step[cifar100-{method.lower()}-{task}-none-{runtime}]" for method, task in cases]
+        places = [place + offset for place in range(len(cases))]
+        bars = axes.barh(
+            places, [ms.get(name, float("nan")) for name in names], 0.4, label=f"runtime={runtime}"
+        )
+        axes.bar_label(bars, fmt="{:,.1f}", padding=3)
+    axes.set_yticks(range(len(cases)), [f"{method}, {task} task" for method, task in cases])
+    axes.invert_yaxis()
+    axes.margins(x=0.15)
+    axes.set(xlabel="ms a step (ResNet-18, CIFAR shape)", title=hardware)
+    axes.legend()
+    figure.savefig(path, dpi=110)
+
+
 if __name__ == "__main__":
     hardware, rows = read(Path(sys.argv[1]))
     print(f"{hardware}\n\n{table(rows)}")
+    plot(rows, hardware, Path(sys.argv[1]) / "steps.png")
