@@ -67,6 +67,7 @@ PARTS = {
     "Augmenting 32 ImageNet views": "augment_at_imagenets_size[32]",
     "Augmenting 256": "augment_at_imagenets_size[256]",
 }
+KERNEL_SIZES = [(100, 32), (100, 256), (1000, 32), (1000, 256)]  # classes and rows
 JOBS = {
     "gpu-tests": "Every method, resuming, bf16 and fp16, compiling, CUDA graphs and the frozen extractors",
     "kernel-tests": "The Triton kernels against their references",
@@ -84,9 +85,20 @@ PUBLISHED = {
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
+    rows = list(rows)
+    if text_columns < 2 and all(MISSING in row for row in rows):
+        return f"*On a GPU, this is {MISSING} yet.*"
     rule = "|---" * text_columns + "|--:" * (len(header) - text_columns) + "|"
     first, *body = ("| " + " | ".join(cell.strip() for cell in row) + " |" for row in (header, *rows))
     return "\n".join([first, rule, *body])
+
+
+def _kernel_names(rows: int, classes: int) -> list[str]:
+    return [f"cpns_loss[{rows}-{classes}-{way}-replayed]" for way in ("eager", "compiled", "triton")]
+
+
+def _outside_steps(run: dict[str, Any]) -> str:
+    return f"{100 * (1 - run['time']['steps'] / run['seconds']):.0f} %"
 
 
 class Tables:
@@ -123,7 +135,34 @@ class Tables:
             f"one {job['hardware']} with torch {job['versions']['torch']}, at commit `{job['commit']}`"
             for job in self._jobs.values()
         }
-        return f"The figures are from {', and '.join(sorted(used))}." if used else "Not yet run on a GPU."
+        if not used:
+            return "**Today's code has not yet run on a GPU,** so there is no record."
+        return f"The figures are from {', and '.join(sorted(used))}."
+
+    def targets(self) -> str:
+        ratios = [self._ratio(*_kernel_names(rows, classes)[1:]) for classes, rows in KERNEL_SIZES]
+        parts, run = self._estimated_parts(), self._runs.get("cifar100_der")
+        hours = f"{sum(seconds for *_, seconds in parts) / 3600:.1f}" if parts else MISSING
+        rows = [
+            [
+                "One rank's share of a step: 16 images, on DDP and NCCL, from DALI",
+                "11 ms",
+                self._ms("share[10-2]"),
+            ],
+            ["The whole command on 8 GPUs, estimated from such shares", "9 hours", hours],
+            ["A step of 128 images on one GPU", "60 ms", self._ms(HEADLINE[2][2])],
+            [
+                "The CPNS kernel against `torch.compile`, at four sizes",
+                "1.5 times",
+                ", ".join(ratios) if all(ratios) else MISSING,
+            ],
+            [
+                "Time outside the steps, in all of `cifar100_der`",
+                "15 %",
+                _outside_steps(run) if run else MISSING,
+            ],
+        ]
+        return table(["TagFex + CPNS at task 10 of ImageNet-1000, unless stated", "Target", "Found"], rows, 2)
 
     def headline(self) -> str:
         rows = [
@@ -143,7 +182,7 @@ class Tables:
 
     def kernel(self) -> str:
         def row(rows: int, classes: int) -> list[str]:
-            names = [f"cpns_loss[{rows}-{classes}-{way}-replayed]" for way in ("eager", "compiled", "triton")]
+            names = _kernel_names(rows, classes)
             return [
                 f"{classes:,}",
                 str(rows),
@@ -152,13 +191,16 @@ class Tables:
             ]
 
         header = ["Classes", "Rows", "Eager", "`torch.compile`", "Triton", "Against `torch.compile`"]
-        return table(header, (row(rows, classes) for classes in (100, 1000) for rows in (32, 256)), 0)
+        return table(header, (row(rows, classes) for classes, rows in KERNEL_SIZES), 0)
+
+    def _estimated_parts(self) -> list[tuple[str, int | None, float]]:
+        stages = [f"share[{task}-{stage}]" for task in (2, 10) for stage in range(3)]
+        measured = all(map(self.seconds, ["share[1-0]", "share_of_the_work_between_stages", *stages]))
+        return estimate(self._benchmarks) if measured else []
 
     def estimate(self) -> str:
-        stages = [f"share[{task}-{stage}]" for task in (2, 10) for stage in range(3)]
-        if not all(map(self.seconds, ["share[1-0]", "share_of_the_work_between_stages", *stages])):
-            return f"The parts of this estimate are {MISSING}."
-        parts = estimate(self._benchmarks)
+        if not (parts := self._estimated_parts()):
+            return f"*Its parts are {MISSING} yet, so there is no estimate.*"
         parts.append(("**Estimate**", sum(steps or 0 for _, steps, _ in parts), sum(s for *_, s in parts)))
         rows = (
             [name, f"{steps:,}" if steps else "", f"{seconds / 3600:.2f}"] for name, steps, seconds in parts
@@ -195,14 +237,14 @@ class Tables:
 
     def whole_runs(self) -> str:
         if not self._runs:
-            return f"The time of a whole run is {MISSING}."
+            return f"*On a GPU, the time of a whole run is {MISSING} yet.*"
         parts = [part for part in next(iter(self._runs.values()))["time"] if part != "bank"]
         rows = [
             [
                 f"`{arguments}`",
                 *(f"{run['time'][part]:.1f}" for part in parts),
                 f"{run['seconds']:.1f}",
-                f"{100 * (1 - run['time']['steps'] / run['seconds']):.0f} %",
+                _outside_steps(run),
             ]
             for arguments, run in self._runs.items()
         ]
@@ -231,4 +273,5 @@ if __name__ == "__main__":
     tables = Tables(RESULTS)
     for page in PAGES:
         page.write_text(tables.fill(page.read_text()))
-    plot(tables, ROOT / "docs/steps.png")
+    if all(tables.seconds(name) for _, *names in HEADLINE for name in names):
+        plot(tables, ROOT / "docs/steps.png")

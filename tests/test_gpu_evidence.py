@@ -3,6 +3,8 @@
 import json
 import math
 import re
+import subprocess
+import sys
 from collections import defaultdict
 
 import pytest
@@ -89,3 +91,18 @@ def test_the_estimate_counts_every_step_of_the_command():
     rows = estimate.estimate(benchmarks)
     assert sum(steps or 0 for _, steps, _ in rows) == 2_902_549
     assert sum(seconds for *_, seconds in rows) == pytest.approx(2_902_549 * (1e-3 + 1e-4 + 2 * 40e-6))
+
+
+def test_the_manual_finds_every_benchmark_under_the_name_that_it_has(tmp_path):
+    """pytest gives the names, so a benchmark that is renamed cannot drop out of the manual unseen."""
+    command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "bench"]
+    listed = subprocess.check_output(command, cwd=evidence.ROOT, text=True)
+    figures = {"seconds": 0.004, "peak_mb": 1, "items_per_second": 1e5, "save_seconds": 1}
+    figures |= {"gradient_bytes": 1, "gathered_bytes": []}
+    evidence.record(
+        tmp_path / "gpu-check.json", "benchmarks", dict.fromkeys(re.findall("::(.+)", listed), figures)
+    )
+    tables = manual.Tables(tmp_path)
+    for name in ("headline", "steps", "shares", "parts", "kernel", "estimate"):
+        assert "not measured" not in getattr(tables, name)(), name
+    assert "| 11 ms | 4.00 |" in tables.targets() and "| **Estimate** | 2,902,549 |" in tables.estimate()
