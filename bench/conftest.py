@@ -14,7 +14,7 @@ from typing import Any
 import pytest
 import torch
 
-from cpns.engine.runtime import Runtime
+from cpns.engine.runtime.runtime import Runtime
 from turns import FOLDER_VARIABLE, Turns
 from workloads import DEVICE, ON_GPU, matmul_peak, synchronise
 

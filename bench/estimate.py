@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from cpns.engine.forecast import planned_work
-from cpns.engine.settings import load_config
+from cpns.configs.compose import load_config
+from cpns.engine.training.forecast import planned_work
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.scenario import Scenario, split_into_tasks
 

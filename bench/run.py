@@ -51,7 +51,7 @@ def workers(most: int) -> list[str]:
     return ["-n", "auto", f"--maxprocesses={most}"] if find_spec("xdist") else []
 
 
-LOADER_TESTS = ["tests/pipelines/test_loaders.py", "tests/engine/test_feed.py"]
+LOADER_TESTS = ["tests/pipelines/test_loaders.py", "tests/engine/training/test_feed.py"]
 # A suite's time limit in minutes, and its jobs. Nothing is timed until the tests have ended.
 SUITES = {
     "all": (

@@ -6,11 +6,10 @@ from itertools import count
 import numpy as np
 import pytest
 
-from cpns.engine import assembly
-from cpns.engine.ranks import Ranks
+from cpns.engine.runtime.ranks import Ranks
+from cpns.engine.training.data import make_loader
 from cpns.pipelines.index import ImageSet
-from cpns.pipelines.loader import Request
-from cpns.pipelines.plan import draw_view_seeds
+from cpns.pipelines.plan import Request, draw_view_seeds
 from photos import photos
 from workloads import DEVICE, configure
 
@@ -40,7 +39,7 @@ def test_loader(measure, tmp_path, dataset, name):
     requests = (
         Request(random.integers(len(images), size=size), draw_view_seeds(random, 2, size)) for _ in count()
     )
-    with closing(assembly.make_loader(name, config, Ranks(DEVICE))) as loader:
+    with closing(make_loader(name, config, Ranks(DEVICE))) as loader:
         batches = loader.batches(images, requests)
 
         def work():

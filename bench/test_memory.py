@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from cpns.engine.evaluation import nearest_mean_logits, score
-from cpns.engine.herding import herd, prototypes
+from cpns.engine.evaluation.metrics import nearest_mean_logits, score
+from cpns.engine.memory.herding import herd, prototypes
 from cpns.engine.models.heads import linear
 from cpns.pipelines.scenario import split_into_tasks
 from workloads import DEVICE

@@ -8,13 +8,12 @@ from itertools import count
 import numpy as np
 import pytest
 
-from cpns.engine import assembly
-from cpns.engine.ranks import Ranks
-from cpns.engine.run import run
-from cpns.engine.settings import load_config
+from cpns.configs.compose import load_config
+from cpns.engine.runtime.ranks import Ranks
+from cpns.engine.training.data import make_loader
+from cpns.engine.training.run import run
 from cpns.pipelines.index import ImageSet
-from cpns.pipelines.loader import Request
-from cpns.pipelines.plan import draw_view_seeds
+from cpns.pipelines.plan import Request, draw_view_seeds
 from photos import imagenet_tree, photos
 from workloads import DEVICE
 
@@ -40,9 +39,7 @@ def test_reading_alone(measure, tmp_path, monkeypatch):
         Request(random.integers(len(paths), size=16), draw_view_seeds(random, 2, 16)) for _ in count()
     )
     slow_down(monkeypatch, 0.02)
-    with closing(
-        assembly.make_loader("dali", load_config(["+exp=imagenet1k_tagfex"]), Ranks(DEVICE))
-    ) as loader:
+    with closing(make_loader("dali", load_config(["+exp=imagenet1k_tagfex"]), Ranks(DEVICE))) as loader:
         loader._run = loader._edit = lambda *_: None
         batches = loader.batches(images, requests)
         measure(lambda: [next(batches) for _ in range(batches_a_round)], items=16, steps=batches_a_round)

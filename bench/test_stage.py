@@ -10,14 +10,15 @@ import pytest
 import torch
 from torch import distributed as dist
 
-from cpns.engine import assembly
-from cpns.engine.features import FeatureReader
-from cpns.engine.ranks import Ranks
-from cpns.engine.saver import Saver
-from cpns.engine.stage_loop import run_stage
-from cpns.engine.stopping import StopSignals
-from cpns.kernels.augment import augment
-from cpns.pipelines.draws import draw_edits
+from cpns.engine.evaluation.features import FeatureReader
+from cpns.engine.runtime.ranks import Ranks
+from cpns.engine.runtime.stopping import StopSignals
+from cpns.engine.storage.saver import Saver
+from cpns.engine.training.data import make_loader
+from cpns.engine.training.stage_loop import run_stage
+from cpns.kernels.augment.api import augment
+from cpns.pipelines.augment.draws import draw_params
+from cpns.pipelines.augment.policy import make_policy
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.plan import StagePlan
 from photos import photos
@@ -37,9 +38,7 @@ def training_set(config, task, scratch):
 
 
 def opened_loader(config, ranks):
-    return closing(
-        assembly.make_loader("resident" if config.augment.crop == "pad" else "dali", config, ranks)
-    )
+    return closing(make_loader("resident" if config.augment.crop == "pad" else "dali", config, ranks))
 
 
 def measure_stage(measure, config, runtime, task, stage_index, scratch, steps, profile=False):
@@ -48,7 +47,11 @@ def measure_stage(measure, config, runtime, task, stage_index, scratch, steps, p
         training_set(config, task, scratch),
         stage_workload(config, runtime, task, stage=stage_index),
     )
-    sizes = {"views": load.stage.views, "batch_size": config.train.batch_size, "ranks": runtime.ranks.count}
+    sizes = {
+        "views": load.stage.views,
+        "batch_size": config.train.batch_size,
+        "ranks": runtime.ranks.world_size,
+    }
     plan, steps = (
         StagePlan(np.arange(len(images)), seed=1, task=0, stage=0, epochs=100, **sizes),
         steps if ON_GPU else 2,
@@ -62,7 +65,7 @@ def measure_stage(measure, config, runtime, task, stage_index, scratch, steps, p
                 assert len(list(islice(taken, steps))) == steps
                 load.step.meter.read(steps, "the benchmark")  # raises if what was timed was not finite
 
-            flops = load.flops // runtime.ranks.count
+            flops = load.flops // runtime.ranks.world_size
             measure(
                 work,
                 items=config.train.batch_size,
@@ -161,7 +164,7 @@ def test_share_of_the_work_between_stages(measure, benchmark, tmp_path, ranks):
 
 @pytest.mark.parametrize("views", [32, 256])
 def test_augment_at_imagenets_size(measure, views):
-    policy = assembly.make_policy(configure("imagenet1k", "method=tagfex")[0])
+    policy = make_policy(configure("imagenet1k", "method=tagfex")[0])
     pixels = torch.randint(256, (views, policy.size, policy.size, 3), dtype=torch.uint8, device=DEVICE)
-    edits = draw_edits(policy, np.arange(views, dtype=np.uint64))
-    measure(lambda: augment(pixels, np.arange(views), edits, policy.mean, policy.std), items=views)
+    params = draw_params(policy, np.arange(views, dtype=np.uint64))
+    measure(lambda: augment(pixels, np.arange(views), params, policy.mean, policy.std), items=views)

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from cpns.pipelines.datasets import load_dataset
+from cpns.pipelines.datasets.base import load_dataset
 from cpns.pipelines.scenario import build_scenario, class_order, split_into_tasks
 
 SIZES = (130_000, 1_300_000)

@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch import nn
 
-from cpns.engine import assembly
-from cpns.engine.compiled import CompiledForward
-from cpns.engine.feed import to_device
+from cpns.engine.methods import build
 from cpns.engine.models.backbones import ConvNorm, Extractor, build_extractor
+from cpns.engine.runtime.compiled import CompiledForward
+from cpns.engine.training.feed import to_device
 from workloads import (
     BATCH,
     CLASSES,
@@ -78,7 +78,7 @@ def test_trained_extractor_at_imagenet_shape(measure, monkeypatch, stem):
 def test_heads_alone_at_the_tenth_task(measure, plugin, monkeypatch):
     """DER on extractors that do next to nothing. The difference is what CPNS adds, free of a step's noise."""
     stand_in = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 512), nn.Unflatten(1, (512, 1, 1))]
-    monkeypatch.setattr(assembly, "build_extractor", lambda *_: Extractor(stand_in, 512))
+    monkeypatch.setattr(build, "build_extractor", lambda *_: Extractor(stand_in, 512))
     config, runtime = configure("cifar100", f"plugin={plugin}", "runtime.compile=false")
     load = stage_workload(config, runtime, 10)
     measure(lambda: [load.step(load.images, load.labels) for _ in range(10)], items=ROWS, steps=10)

@@ -11,17 +11,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from cpns.configs.compose import load_config
 from cpns.configs.schema import Config
-from cpns.engine import assembly
-from cpns.engine.capture import CapturedStep
-from cpns.engine.clock import Clock
-from cpns.engine.compiled import CompiledForward
 from cpns.engine.methods.base import Method, Stage
+from cpns.engine.methods.build import make_method, regrow
 from cpns.engine.models.backbones import Extractor, build_extractor
-from cpns.engine.ranks import Ranks
-from cpns.engine.runtime import Runtime, resolve_runtime
-from cpns.engine.settings import load_config
-from cpns.engine.step import TrainStep
+from cpns.engine.runtime.capture import CapturedStep
+from cpns.engine.runtime.choices import resolve_runtime
+from cpns.engine.runtime.clock import Clock
+from cpns.engine.runtime.compiled import CompiledForward
+from cpns.engine.runtime.ranks import Ranks
+from cpns.engine.runtime.runtime import Runtime
+from cpns.engine.training.step import TrainStep
 from cpns.pipelines.scenario import split_into_tasks
 from evidence import REHEARSAL_VARIABLE
 
@@ -116,8 +117,8 @@ def stage_workload(
     tasks = split_into_tasks(CLASSES[config.data.dataset], None, config.scenario.increment)[:task_number]
     # Random labels at the real rate could overflow, and subnormal or infinite numbers change timings.
     config.train.first.lr = config.train.later.lr = 1e-4
-    method = assembly.make_method(config)
-    assembly.regrow(method, tasks[:-1], config.seed)
+    method = make_method(config)
+    regrow(method, tasks[:-1], config.seed)
     method.grow(tasks[-1])
     runtime.place(method)
     chosen, size = method.stages(tasks[-1])[stage], config.train.batch_size

@@ -1,1 +1,1 @@
-"""Every number of every recipe: YAML files behind the typed schemas of `schema.py`."""
+"""The settings: their types and checks, the presets, and how a command line composes them."""

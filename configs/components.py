@@ -1,151 +1,86 @@
-"""The types of the methods' and plug-ins' own settings, and which plug-in suits which method."""
+"""Methods, plug-ins and datasets. Each is a class with a `name`, and is found by the folder of its file."""
 
-from dataclasses import dataclass, field
-from typing import Any
+import pkgutil
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import Any, ClassVar
 
 from omegaconf import MISSING
 
-from cpns.configs.schema import Schedule
+from cpns.configs.errors import UserError
+from cpns.configs.fields import Settings, setting
+
+_PACKAGES = {
+    "dataset": "cpns.pipelines.datasets",
+    "method": "cpns.engine.methods",
+    "plugin": "cpns.engine.plugins",
+}
 
 
 @dataclass
-class Component:
-    """A method or a plug-in. Its further fields are passed to the `_target_` class as keywords."""
+class ComponentSettings(Settings):
+    """Of a method or a plug-in. The further fields are passed to the `_target_` class as keywords."""
 
-    name: str = MISSING
+    name: str = "none"
     _target_: str | None = None
 
 
 @dataclass
-class TagFexConfig(Component):
-    aux_weight: float = MISSING
-    predictive_weight: float = MISSING
-    contrastive_temperature: float = MISSING
-    transfer_temperature: float = MISSING
-    interpolation: float = MISSING
-    attention_heads: int = MISSING
-    projector_ratios: list[int] = MISSING
+class CustomSettings(ComponentSettings):
+    """Of a class from outside the package. The entries of `options` are its keywords."""
+
+    name: str = "custom"
+    _target_: str | None = MISSING
+    options: dict[str, Any] = setting({})
 
 
-@dataclass
-class CpnsConfig(Component):
-    lam: float = MISSING
-    gamma: float = MISSING
-    beta: float = MISSING
-    surrogate: str = MISSING
-    hold_delta: bool = MISSING
-    distance: str = MISSING
-    objective: str = MISSING
-    intra: bool = MISSING
-    intra_replay: bool = MISSING
-    inter: bool = MISSING
-    staged: bool = MISSING
-    intra_epochs: int = MISSING
-    joint_epochs: int | None = None
-    projector: Schedule = field(default_factory=Schedule)
-    projector_joint_lr: float = MISSING
+class Component:
+    name: ClassVar[str]  # as in `method=NAME`
 
 
-@dataclass
-class PrunedTagFexConfig(TagFexConfig):
-    prune_rate: float = MISSING
+@cache
+def components(group: str) -> dict[str, Any]:
+    """The classes of a group, by name."""
+    package = import_module(_PACKAGES[group])
+    modules = [
+        import_module(f"{package.__name__}.{file.name}") for file in pkgutil.iter_modules(package.__path__)
+    ]
+    found: dict[str, Any] = {}
+    for module in modules:
+        for kind in vars(module).values():
+            is_named = isinstance(kind, type) and issubclass(kind, Component) and "name" in vars(kind)
+            if (
+                is_named
+                and kind.__module__ == module.__name__
+                and found.setdefault(kind.name, kind) is not kind
+            ):
+                raise UserError(f"{kind} and {found[kind.name]} are both named {kind.name}.")
+    return dict(sorted(found.items()))
 
 
-@dataclass
-class FosterConfig(Component):
-    alignment_betas: list[float] = MISSING
-    compression_beta: float = MISSING
-    compression_epochs: int = MISSING
-    temperature: float = MISSING
+def default_settings(group: str) -> dict[str, ComponentSettings]:
+    """For each choice of `method=` or `plugin=`."""
+    ours = {
+        name: kind.Settings(name, f"{kind.__module__}.{kind.__name__}")
+        for name, kind in components(group).items()
+    }
+    return ours | {"custom": CustomSettings()} | ({"none": ComponentSettings()} if group == "plugin" else {})
 
 
-@dataclass
-class DistillingConfig(Component):
-    temperature: float = MISSING
-    distillation_weight: float = MISSING
+def hosts() -> dict[str, list[str]]:
+    """For each plug-in, the methods that it suits."""
+    methods = components("method")
+    return {"none": list(methods)} | {
+        name: [method for method, host in methods.items() if plugin.suits(host)]
+        for name, plugin in components("plugin").items()
+    }
 
 
-@dataclass
-class BicConfig(Component):
-    temperature: float = MISSING
-    reserved_share: float = MISSING
-    shift_weight: float = MISSING
-    correction: Schedule = field(default_factory=Schedule)
-
-
-@dataclass
-class LucirConfig(Component):
-    less_forget_weight: float = MISSING
-    ranking_weight: float = MISSING
-    margin: float = MISSING
-    hard_negatives: int = MISSING
-
-
-@dataclass
-class GeoDlConfig(Component):
-    weight: float = MISSING
-    form: str = MISSING
-    replace_less_forget: bool = MISSING
-
-
-@dataclass
-class CwdConfig(Component):
-    weight: float = MISSING
-
-
-@dataclass
-class CscctConfig(Component):
-    clustering_weight: float = MISSING
-    transfer_weight: float = MISSING
-    temperature: float = MISSING
-
-
-@dataclass
-class CafeBoostConfig(Component):
-    module: bool = MISSING
-    backbone_lr_ratio: float = MISSING
-    attention: bool = MISSING
-    uniform_prior: bool = MISSING
-    debias_every_task: bool = MISSING
-    less_forget_on_backbone: bool = MISSING
-
-
-@dataclass
-class CustomConfig(Component):
-    """A class from outside the package. The entries of `options` are its keywords."""
-
-    options: dict[str, Any] = field(default_factory=dict)
-
-
-METHODS: dict[str, type[Component]] = {
-    "der": Component,
-    "foster": FosterConfig,
-    "tagfex": TagFexConfig,
-    "tagfex_p": PrunedTagFexConfig,
-    "finetune": Component,
-    "lwf": DistillingConfig,
-    "lwf_replay": DistillingConfig,
-    "icarl": DistillingConfig,
-    "bic": BicConfig,
-    "lucir": LucirConfig,
-}
-PLUGINS: dict[str, type[Component]] = {
-    "none": Component,
-    "cpns": CpnsConfig,
-    "cafeboost": CafeBoostConfig,
-    "geodl": GeoDlConfig,
-    "cwd": CwdConfig,
-    "cscct": CscctConfig,
-}
-SCHEMAS = {**METHODS, **PLUGINS, "custom": CustomConfig}
-EXPANDING = ["der", "foster", "tagfex", "tagfex_p"]
-HOSTS = {
-    "none": list(METHODS),
-    "cpns": EXPANDING,
-    "cafeboost": ["icarl", "lucir"],
-    "geodl": ["lucir"],
-    "cwd": ["lucir"],
-    "cscct": ["lucir"],
-}
-# No code, and no full description, was available for these.
-RECONSTRUCTED = ("tagfex_p", "cafeboost")
+def check_pair(method: str, plugin: str) -> None:
+    if "custom" not in (method, plugin) and method not in (suited := hosts())[plugin]:
+        fitting = ", ".join(name for name in suited if method in suited[name])
+        raise UserError(
+            f"plugin={plugin} does not go with method={method}. It needs method={', '.join(suited[plugin])}; "
+            f"method={method} takes plugin={fitting}."
+        )

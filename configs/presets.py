@@ -1,62 +1,58 @@
-"""Registers the schemas with Hydra, and composes the presets `<dataset>_<method>[_<plugin>]`."""
+"""Gives Hydra the options that have no file of their own. Its defaults lists then compose everything."""
 
-from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
+from itertools import product
 from typing import Any
 
 import yaml
 from hydra.core.config_store import ConfigStore
-from omegaconf import OmegaConf
 
-from cpns.configs.components import EXPANDING, HOSTS, SCHEMAS
+from cpns.configs.components import components, default_settings, hosts
 from cpns.configs.schema import Config
 
-# The CPNS paper's split, then half the classes followed by 5, 10 and 25 tasks.
-PUBLISHED_SPLITS = {
-    "cifar100": ["10-10", "50-10", "50-5", "50-2"],
-    "imagenet100": ["10-10", "50-10", "50-5", "50-2"],
-    "imagenet1k": ["100-100", "500-100", "500-50", "500-20"],
-    "cub200": ["100-20"],
-}
-# Each name, and the groups that it stands for.
-PUBLISHED = {
-    f"{dataset}_{method}_{plugin}".removesuffix("_none"): {
-        "dataset": dataset,
-        "method": method,
-        "plugin": plugin,
-    }
-    for dataset in PUBLISHED_SPLITS
-    for plugin in HOSTS
-    for method in HOSTS["none"]
-}
+FOLDER = files("cpns.configs")
 
 
 def options(group: str) -> list[str]:
     """The YAML files of a config group."""
-    entries = (files("cpns.configs") / group).iterdir()
-    return sorted(entry.name.removesuffix(".yaml") for entry in entries if entry.name.endswith(".yaml"))
-
-
-def register(given: Mapping[str, str]) -> None:
-    """`given` is the command line by key. A published preset is composed for the groups that it names."""
-    store = ConfigStore.instance()
-    store.store(name="schema", node=Config)
-    for name, schema in SCHEMAS.items():
-        store.store(group="schema", name=name, node=schema)
-    if given["exp"] not in PUBLISHED:
-        return
-    groups = {group: given.get(group, option) for group, option in PUBLISHED[given["exp"]].items()}
-    splits = PUBLISHED_SPLITS.get(groups["dataset"], ["10-10"])
-    starts_with_half = groups["method"] not in (*EXPANDING, "custom") and len(splits) > 1
-    groups["split"] = given.get("split", splits[starts_with_half])
-    node = OmegaConf.merge(
-        {"defaults": [{f"override /{group}": option} for group, option in groups.items()]},
-        *(rule["set"] for rule in _rules() if all(groups[key] in rule["when"][key] for key in rule["when"])),
-    )
-    store.store(group="exp", name=given["exp"], node=node, package="_global_")
+    return sorted(entry.name.removesuffix(".yaml") for entry in (FOLDER / group).iterdir())
 
 
 @cache
-def _rules() -> list[dict[str, Any]]:
-    return yaml.safe_load((files("cpns.configs") / "published.yaml").read_bytes())
+def published_presets() -> dict[str, dict[str, str]]:
+    """`<dataset>_<method>[_<plugin>]`, and the options that each stands for."""
+    datasets = [name for name, dataset in components("dataset").items() if dataset.splits]
+    return {
+        "_".join(cell).removesuffix("_none"): dict(zip(("dataset", "method", "plugin"), cell, strict=True))
+        for cell in product(datasets, components("method"), hosts())
+    }
+
+
+@cache
+def register() -> None:
+    ConfigStore.instance().store("schema", Config)
+    for name, dataset in components("dataset").items():
+        _store("dataset", name, dataset.shared_settings())
+    for group in ("method", "plugin"):
+        for name, settings in default_settings(group).items():
+            _store(group, name, {group: settings, **getattr(components(group).get(name), "implies", {})})
+    for name, choices in published_presets().items():
+        choices = choices | {"split": "published", "protocol": "published"}
+        _store("exp", name, {"defaults": [{f"override /{group}": choices[group]} for group in choices]})
+    _store("protocol", "none", {})
+    for protocol, changes in yaml.safe_load((FOLDER / "protocols.yaml").read_bytes()).items():
+        _store("protocol", protocol, {})
+        entries = [_optional_entry(f"changes/{protocol}/{name}", **changes[name]) for name in changes]
+        _store("changes", protocol, {"defaults": entries})
+
+
+def _optional_entry(group: str, when: dict[str, list[str]], set: dict[str, Any]) -> dict[str, str]:
+    """A group that has an option only for the choices that `when` lists, such as `foster_cifar100`."""
+    for choices in product(*when.values()):
+        _store(group, "_".join(choices), set)
+    return {f"optional /{group}": "_".join(f"${{{choice}}}" for choice in when)}
+
+
+def _store(group: str, name: str, node: dict[str, Any]) -> None:
+    ConfigStore.instance().store(name, node, group, package="_global_")

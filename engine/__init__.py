@@ -3,11 +3,14 @@
 import os
 from typing import TYPE_CHECKING
 
+from cpns.configs.released import stand_in
+
 if TYPE_CHECKING:
-    from cpns.engine.trained import TrainedModel
+    from cpns.engine.inference.trained import TrainedModel
 
 __version__ = "0.1.0"
 __all__ = ["load"]
+batch = stand_in("cpns.engine.batch")
 
 
 def load(run: str | os.PathLike[str]) -> "TrainedModel":
@@ -15,6 +18,8 @@ def load(run: str | os.PathLike[str]) -> "TrainedModel":
 
     It maps a batch of `model.preprocess(picture)` to a logit for each of `model.classes`.
     """
-    from cpns.engine.trained import load_model  # PyTorch takes seconds, and `cpns --help` does not need it
+    from cpns.engine.inference.trained import (
+        load_model,  # PyTorch takes seconds, and `cpns --help` does not need it
+    )
 
     return load_model(run)

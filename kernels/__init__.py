@@ -1,5 +1,5 @@
 """Fused Triton kernels, each with a PyTorch reference beside it."""
 
-from cpns.kernels.cpns_api import CpnsTerms, cpns_loss
+from cpns.kernels.cpns.api import CpnsTerms, cpns_loss
 
 __all__ = ["CpnsTerms", "cpns_loss"]

@@ -9,7 +9,7 @@ from typing import NoReturn
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from cpns.pipelines.errors import UserError
+from cpns.configs.errors import UserError
 from cpns.pipelines.index import ImageSet
 
 JPEG_END = b"\xff\xd9"

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-def composed(name: str) -> str:
+def nfc(name: str) -> str:
     """The one spelling of a name: macOS may store é as e and a combining accent."""
     return unicodedata.normalize("NFC", name)
 

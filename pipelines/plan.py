@@ -87,3 +87,15 @@ class StagePlan:
                 view_seeds = draw_view_seeds(random, self.views, len(order))
             part = slice(self._edges[index], self._edges[index + 1])
             yield PlannedBatch(epoch, order[part], view_seeds[:, part])
+
+
+@dataclass(frozen=True)
+class Request:
+    """One batch. A view is a function of its image and its seed, and of nothing else."""
+
+    ids: NDArray[np.int64]  # [b]: rows of the ImageSet, b >= 1
+    view_seeds: NDArray[np.uint64] | None  # [views, b]; None for one view by the evaluation transform
+
+    @property
+    def views(self) -> int:
+        return 1 if self.view_seeds is None else len(self.view_seeds)

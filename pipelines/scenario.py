@@ -11,8 +11,8 @@ import numpy as np
 import yaml
 from numpy.typing import NDArray
 
-from cpns.pipelines.errors import UserError
-from cpns.pipelines.index import Dataset, ImageSet, composed
+from cpns.configs.errors import UserError
+from cpns.pipelines.index import Dataset, ImageSet, nfc
 from cpns.pipelines.plan import Stream, generator
 
 
@@ -71,8 +71,8 @@ def _read_order(path: Path, num_classes: int) -> list[int]:
 
 
 def _indices_by_name(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
-    index_of = {composed(name): index for index, name in enumerate(names)}
-    wanted = [composed(name) for name in wanted]
+    index_of = {nfc(name): index for index, name in enumerate(names)}
+    wanted = [nfc(name) for name in wanted]
     for name, count in Counter(wanted).items():
         if count > 1:
             raise UserError(f"scenario.classes names {name!r} {count} times. Name each class once.")

@@ -11,7 +11,10 @@ import sys
 import threading
 import time
 
-from cpns.engine import cli, exemplars, monitor, saver
+from cpns.engine import cli
+from cpns.engine.memory import exemplars
+from cpns.engine.storage import saver
+from cpns.engine.training import monitor
 
 name, rank, moment, delay, *settings = sys.argv[1:]
 

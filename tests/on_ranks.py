@@ -10,15 +10,19 @@ from unittest.mock import Mock, patch
 import numpy as np
 import torch
 
-from cpns.engine import assembly, saver
-from cpns.engine.learner import Learner
-from cpns.engine.meter import Meter
-from cpns.engine.monitor import Monitor
-from cpns.engine.ranks import join_ranks
-from cpns.engine.replay_check import replay_mismatch
-from cpns.engine.runtime import resolve_runtime
-from cpns.engine.step import TrainStep
-from cpns.pipelines.errors import UserError
+from cpns.configs.errors import UserError
+from cpns.engine.methods.build import make_method
+from cpns.engine.runtime.choices import resolve_runtime
+from cpns.engine.runtime.ranks import join_ranks
+from cpns.engine.runtime.replay_check import replay_mismatch
+from cpns.engine.storage import saver
+from cpns.engine.training import data
+from cpns.engine.training.data import make_loader, make_scenario
+from cpns.engine.training.learner import Learner
+from cpns.engine.training.meter import Meter
+from cpns.engine.training.monitor import Monitor
+from cpns.engine.training.step import TrainStep
+from cpns.pipelines.datasets.base import load_dataset
 from cpns.pipelines.plan import rank_slice
 from support import PAIRS, Recording, gradients, make_step, random_images, tiny_config, train
 
@@ -36,18 +40,18 @@ def one_step(ranks, labels, name="tagfex", plugin="cpns"):
         labels = [max(label, 5) for label in labels]
     method.eval()  # BatchNorm's batch statistics are per rank by design
     images = random_images(1 + name.startswith("tagfex"), len(labels), dtype=torch.float64)
-    step(images[:, rank_slice(len(labels), ranks.rank, ranks.count)].flatten(0, 1), torch.tensor(labels))
+    step(images[:, rank_slice(len(labels), ranks.rank, ranks.world_size)].flatten(0, 1), torch.tensor(labels))
     return {"terms": step.meter.read(1, ""), "gradients": gradients(method)}
 
 
 def herd_and_evaluate(ranks, folder):
     """Untrained and so equal weights; 101 test images at batch 8; one new class in the second task."""
     config = tiny_config("eval.batch_size=8", "scenario.increment=[3,1]")
-    scenario, method = assembly.make_scenario(config), assembly.make_method(config)
+    scenario, method = make_scenario(config), make_method(config)
     scenario = replace(scenario, test=scenario.test.select(np.arange(101)))
     method.stages = lambda task: []
     monitor = Monitor(config.run, folder, ranks, 0)
-    loader = assembly.make_loader("resident", config, ranks)
+    loader = make_loader("resident", config, ranks)
     learner = Learner(config, scenario, method, resolve_runtime(config, ranks, 0), loader, monitor, Mock())
     for task in scenario.tasks:
         learner.learn(task)
@@ -100,14 +104,14 @@ def between_steps(ranks, folder):
 
 def replay_wrong_on_the_last_rank(ranks):
     weight = torch.zeros(3)
-    replay = partial(weight.add_, 2 if ranks.rank == ranks.count - 1 else 1)
+    replay = partial(weight.add_, 2 if ranks.rank == ranks.world_size - 1 else 1)
     return replay_mismatch(partial(weight.add_, 1), replay, [("weight", weight)], ranks), weight.tolist()
 
 
 def shared_from_main(ranks):
     large = torch.arange(2.0**15).view(8, 4, 32, 32).contiguous(memory_format=torch.channels_last)
-    with patch.object(assembly, "load_dataset", wraps=assembly.load_dataset) as load:
-        images = len(assembly.make_scenario(tiny_config(), ranks).train)
+    with patch.object(data, "load_dataset", wraps=load_dataset) as load:
+        images = len(make_scenario(tiny_config(), ranks).train)
     try:
         ranks.on_main(Mock(side_effect=UserError("no such folder")))
     except UserError as error:
@@ -123,7 +127,7 @@ if __name__ == "__main__":
         outcome |= {"-".join(pair): one_step(ranks, BATCHES["mixed"], *pair) for pair in PAIRS}
         outcome["herding"] = herd_and_evaluate(ranks, folder)
         outcome["replay"], outcome["shared"] = replay_wrong_on_the_last_rank(ranks), shared_from_main(ranks)
-        if ranks.count == 2:
+        if ranks.world_size == 2:
             outcome["between"] = between_steps(ranks, folder / "between")
         torch.save(outcome, folder / f"rank{ranks.rank}.pt")
         settings = ("bank.views=2", "eval.every=1", "train.batch_size=101")
@@ -131,6 +135,6 @@ if __name__ == "__main__":
         for tasks in (2, 3):
             train(folder / "parts", *settings, f"scenario.max_tasks={tasks}", ranks=ranks)
         train(folder / "ahead", *settings, "runtime.steps_ahead=2", ranks=ranks)
-        if ranks.count == 2:
+        if ranks.world_size == 2:
             for name, plugin in PAIRS:
                 train(folder / f"{name}-{plugin}", f"method={name}", f"plugin={plugin}", ranks=ranks)

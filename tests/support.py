@@ -16,19 +16,20 @@ import torch
 from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from cpns.configs.components import HOSTS
-from cpns.engine import assembly, load
-from cpns.engine.ranks import Ranks
-from cpns.engine.run import run
-from cpns.engine.run_folder import RunFolder
-from cpns.engine.runtime import resolve_runtime
-from cpns.engine.settings import load_config
-from cpns.engine.step import TrainStep
+from cpns.configs.components import hosts
+from cpns.configs.compose import load_config
+from cpns.engine import load
+from cpns.engine.methods.build import make_method
+from cpns.engine.runtime.choices import resolve_runtime
+from cpns.engine.runtime.ranks import Ranks
+from cpns.engine.storage.run_folder import RunFolder
+from cpns.engine.training.run import run
+from cpns.engine.training.step import TrainStep
 from cpns.pipelines.scenario import split_into_tasks
 
 ROOT = Path(__file__).parent.parent
 CPU, GPU = Ranks(torch.device("cpu")), Ranks(torch.device("cuda", 0))
-PAIRS = [(method, plugin) for plugin, methods in HOSTS.items() for method in methods]
+PAIRS = [(method, plugin) for plugin, methods in hosts().items() for method in methods]
 TINY = (
     *("+exp=demo", "model.widths=[8,16]", "model.strides=[2,2]", "train.batch_size=16", "train.max_steps=3"),
     *("scenario.max_tasks=3", "memory.total=30", "data.workers=0"),
@@ -94,7 +95,7 @@ def logged(folder):
 
 def grown_method(config, tasks):
     """A method at the start of its last task. Noise stands in for training, so no two modules are alike."""
-    method = assembly.make_method(config)
+    method = make_method(config)
     for task in tasks:
         if task.index:
             method.finish(tasks[task.index - 1])

@@ -33,15 +33,19 @@ def test_two_nodes_complete_the_demo(tmp_path):
     assert not (tmp_path / "1").exists()
 
 
-def test_the_wheel_runs_the_demo_from_another_folder(tmp_path):
-    """The wheel goes into an empty environment that borrows this one's libraries, but not its `cpns`."""
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_installed_package_runs_the_demo_from_another_folder(tmp_path, origin):
+    """It goes into an empty environment that borrows this one's libraries, but not its `cpns`."""
     source, environment = tmp_path / "source", tmp_path / "environment"
     subprocess.run(["git", "clone", "--quiet", ROOT, source], check=True)
-    subprocess.run([sys.executable, "-m", "pip", "wheel", "--no-deps", "-qw", tmp_path, source], check=True)
+    package = f"git+{source.as_uri()}"
+    if origin == "wheel":
+        subprocess.run(
+            [sys.executable, "-m", "pip", "wheel", "--no-deps", "-qw", tmp_path, source], check=True
+        )
+        (package,) = tmp_path.glob("*.whl")
     subprocess.run([sys.executable, "-m", "venv", environment], check=True)
-    subprocess.run(
-        [environment / "bin/pip", "install", "-q", "--no-deps", *tmp_path.glob("*.whl")], check=True
-    )
+    subprocess.run([environment / "bin/pip", "install", "-q", "--no-deps", package], check=True)
     libraries = sysconfig.get_path("purelib", vars={"base": environment})
     with open(os.path.join(libraries, "borrowed.pth"), "w") as file:
         file.write("\n".join(site.getsitepackages()))
@@ -50,6 +54,7 @@ def test_the_wheel_runs_the_demo_from_another_folder(tmp_path):
     results = results_of(folder)
     assert (results["method"], results["plugin"], len(results["classes"])) == ("tagfex", "cpns", 10)
     assert results["last"] > 90
+    subprocess.run([environment / "bin/cpns", "report", "runs", "--out", "report"], cwd=tmp_path, check=True)
 
 
 def test_the_imagenet_command_learns_a_thousand_classes_on_two_ranks_with_dali_and_compilation(tmp_path):

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from cpns.engine.ranks import Ranks, join_ranks
+from cpns.engine.runtime.ranks import Ranks, join_ranks
 from cpns.pipelines.plan import rank_slice
 from photos import imagenet_tree
 from support import (
@@ -65,7 +65,7 @@ def several_steps(ranks, *overrides):
     if not ON_GPU:
         method.eval()  # a CPU has no SyncBatchNorm
     for index in range(14):
-        images = random_images(2, 7, seed=index)[:, rank_slice(7, ranks.rank, ranks.count)].flatten(0, 1)
+        images = random_images(2, 7, seed=index)[:, rank_slice(7, ranks.rank, ranks.world_size)].flatten(0, 1)
         step(images.to(ranks.device), (torch.tensor([0, 6, 3, 7, 5, 4, 6], device=ranks.device) + index) % 8)
     outcome = gradients(method) | {name: b.clone() for name, b in method.named_buffers() if "running" in name}
     step.close()

@@ -1,6 +1,8 @@
 # @package _global_
 # All of CIFAR-100 on a five-layer network: for comparing methods and settings on a CPU.
 # PyTorch's initialisation and padding near the mean colour let so small a network fit better in so few epochs.
+defaults:
+  - override /protocol: small
 model: {backbone: convnet, init: pytorch}
 augment: {fill: 121, brightness: 0, strong: false}
 train:

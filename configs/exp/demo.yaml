@@ -3,6 +3,7 @@ defaults:
   - override /dataset: digits
   - override /method: tagfex
   - override /plugin: cpns
+  - override /protocol: brief
 scenario: {increment: 2}
 memory: {total: 500}
 model: {backbone: convnet, widths: [16, 32, 64], strides: [1, 2, 1]}

@@ -2,6 +2,7 @@
 # A user's own photos, a few dozen to a few thousand a class, on a pretrained backbone.
 defaults:
   - override /dataset: folder
+  - override /protocol: brief
 scenario: {order: native}
 augment: {min_area: 0.5}
 memory: {total: null, per_class: 20}

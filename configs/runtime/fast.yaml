@@ -1,15 +1,1 @@
-device: auto
-precision: auto
-channels_last: true
-fold_batchnorm: true
-compile: auto
-cuda_graph: auto
-fuse_frozen: true
-frozen_streams: 2
-overlap_trained: true
-steps_ahead: auto
-kernels: auto
-optimizer: fused
-sync_batchnorm: false
-cudnn_benchmark: true
-reuse_cpu_memory: true
+# The defaults of RuntimeSettings, in schema.py.

@@ -1,4 +1,3 @@
-device: auto
 precision: fp32
 channels_last: false
 fold_batchnorm: false
@@ -10,6 +9,5 @@ overlap_trained: false
 steps_ahead: 0
 kernels: torch
 optimizer: plain
-sync_batchnorm: false
 cudnn_benchmark: false
 reuse_cpu_memory: false

@@ -1,6 +1,5 @@
-"""`cpns cka`: how alike a run's extractors are, layer by layer."""
+"""How alike a run's extractors are, layer by layer."""
 
-import argparse
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 from pathlib import Path
@@ -11,16 +10,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cpns.configs.errors import UserError
+from cpns.configs.stored import restore_config
 from cpns.engine.analysis import output
 from cpns.engine.analysis.alignment import SMALLEST_BATCH, layer_alignment
-from cpns.engine.analysis.runs import short_names
+from cpns.engine.analysis.names import short_names
 from cpns.engine.analysis.table import Cell, Table, printable
-from cpns.engine.assembly import make_scenario
-from cpns.engine.ranks import choose_device
-from cpns.engine.trained import TrainedModel, load_model, stored_config
+from cpns.engine.inference.trained import TrainedModel, load_model
+from cpns.engine.runtime.ranks import choose_device
+from cpns.engine.storage.run_folder import finished_checkpoint
+from cpns.engine.training.data import make_scenario
+from cpns.pipelines.datasets.folders import find_images
 from cpns.pipelines.decode import load_picture
-from cpns.pipelines.errors import UserError
-from cpns.pipelines.folders import find_images
 from cpns.pipelines.index import ImageSet
 
 if TYPE_CHECKING:
@@ -29,49 +30,48 @@ if TYPE_CHECKING:
 Alignments = dict[str, NDArray[np.float64]]  # by run: [layers, extractors, extractors]
 
 
-def main(arguments: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(prog="cpns cka", description="Linear CKA between a run's extractors.")
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
-    parser.add_argument("--out", required=True, type=Path, metavar="DIR")
-    parser.add_argument("--data", type=Path, metavar="FOLDER", help="images to use in place of the test set")
-    parser.add_argument("--images", type=int, default=1024, help="how many to draw (default: %(default)s)")
-    parser.add_argument("--batch-size", type=int, default=64)
-    parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
-    parser.add_argument("--vector", choices=["pdf", "svg"], help="write the figures in this format too")
-    options = parser.parse_intermixed_args(arguments)
+def write_cka(
+    runs: Sequence[Path],
+    out: Path,
+    *,
+    data: Path | None,
+    images: int,
+    batch_size: int,
+    device: str,
+    vector: str | None,
+) -> dict[str, NDArray[np.float64]]:
+    """Returns each run's mean by layer."""
     output.require_extra("matplotlib")
-    if min(options.images, options.batch_size) < SMALLEST_BATCH:
+    if min(images, batch_size) < SMALLEST_BATCH:
         raise UserError(f"--images and --batch-size must be {SMALLEST_BATCH} or more.")
 
-    device, alignments = choose_device(options.device), {}
-    for run, name in zip(options.runs, short_names(options.runs), strict=True):
+    chosen, alignments = choose_device(device), {}
+    for run, name in zip(runs, short_names(runs), strict=True):
         model = load_model(run)
         if len(model.extractors) < 2:
             raise UserError(
                 f"The model in {run} has one extractor, and CKA compares two. "
                 "Use a run of two tasks or more, by a method that adds extractors."
             )
-        batches = _batches(model, _images(run, model, options.data), options.images, options.batch_size)
-        extractors = model.to(device).extractors
-        alignments[printable(name)] = layer_alignment(extractors, (b.to(device) for b in batches)).numpy()
+        batches = _batches(model, _images(run, model, data), images, batch_size)
+        extractors = model.to(chosen).extractors
+        alignments[printable(name)] = layer_alignment(extractors, (b.to(chosen) for b in batches)).numpy()
 
     by_layer = _layers_table(alignments)
-    output.write_table(by_layer, options.out)
-    output.write_table(_pairs_table(alignments), options.out)
+    output.write_table(by_layer, out)
+    output.write_table(_pairs_table(alignments), out)
     with output.figure_style():
         for name, figure in (("cka", _layers_chart(alignments)), ("cka-pairs", _pairs_chart(alignments))):
-            for suffix in filter(None, ("png", options.vector)):
-                output.write_figure(figure, options.out / f"{name}.{suffix}")
-    for name, alignment in alignments.items():
-        print(f"{name}, by layer:", *(f"{mean:.3f}" for mean in _of_pairs(alignment).mean(1)))
-    print(printable(f"The figure is {options.out / 'cka.png'}"))
+            for suffix in filter(None, ("png", vector)):
+                output.write_figure(figure, out / f"{name}.{suffix}")
+    return {name: _of_pairs(alignment).mean(1) for name, alignment in alignments.items()}
 
 
 def _images(run: Path, model: TrainedModel, folder: Path | None) -> ImageSet:
     if folder:
         paths = find_images([folder])
         return ImageSet(np.zeros(len(paths), np.int64), paths, honour_exif=model.honour_exif)
-    config = stored_config(run)
+    config = restore_config(finished_checkpoint(run)["config"])
     try:
         test = make_scenario(config).test
     except UserError as error:

@@ -1,6 +1,5 @@
-"""`cpns gradcam`: where two runs find their evidence in the same images (Selvaraju et al., 2017)."""
+"""Where two runs find their evidence in the same images (Selvaraju et al., 2017)."""
 
-import argparse
 from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
@@ -11,16 +10,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from cpns.configs.errors import UserError
 from cpns.engine.analysis import output
-from cpns.engine.analysis.labels import shorten
-from cpns.engine.analysis.runs import short_names
+from cpns.engine.analysis.names import short_names, shorten
 from cpns.engine.analysis.table import printable
+from cpns.engine.inference.trained import TrainedModel, load_model
 from cpns.engine.models.backbones import pool
 from cpns.engine.models.heads import Classifier
-from cpns.engine.trained import TrainedModel, load_model
+from cpns.pipelines.datasets.folders import find_images
 from cpns.pipelines.decode import decode, read_file
-from cpns.pipelines.errors import UserError
-from cpns.pipelines.folders import find_images
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -56,36 +54,33 @@ def explain(model: Classifier, image: Tensor, label: int | None, extractor: int 
     return Explanation(label, logits.softmax(0)[label].item(), heat.relu())
 
 
-def main(arguments: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(prog="cpns gradcam", description="Grad-CAM of two runs, side by side.")
-    parser.add_argument("runs", nargs=2, type=Path, metavar="RUN")
-    parser.add_argument("sources", nargs="+", type=Path, metavar="IMAGE_OR_FOLDER")
-    parser.add_argument("--out", required=True, type=Path, metavar="FILE", help="a .png, .pdf or .svg")
-    parser.add_argument(
-        "--label", metavar="CLASS", help="the class to explain (default: each run's prediction)"
-    )
-    parser.add_argument("--extractor", type=int, metavar="N", help="show the Nth alone; 1 is the oldest")
-    parser.add_argument("--images", type=int, default=8, help="the most to show (default: %(default)s)")
-    options = parser.parse_intermixed_args(arguments)
+def write_gradcam(
+    runs: Sequence[Path],
+    sources: Sequence[Path],
+    out: Path,
+    *,
+    label: str | None,
+    extractor: int | None,
+    images: int,
+) -> tuple[int, int]:
+    """Returns how many images it shows, and how many it found."""
     output.require_extra("matplotlib")
-    if options.out.suffix[1:].lower() not in output.FIGURE_FORMATS:
-        raise UserError(f"--out must name a .png, .pdf or .svg file, and is {options.out}.")
-    if not 1 <= options.images <= _MOST_IMAGES:
+    if out.suffix[1:].lower() not in output.FIGURE_FORMATS:
+        raise UserError(f"--out must name a .png, .pdf or .svg file, and is {out}.")
+    if not 1 <= images <= _MOST_IMAGES:
         raise UserError(f"--images must be from 1 to {_MOST_IMAGES}.")
 
-    found = find_images(options.sources)
+    found = find_images(sources)
     # Evenly spread, so that a folder of classes shows more than its first one.
-    paths = [
-        found[index] for index in np.linspace(0, len(found) - 1, min(options.images, len(found)), dtype=int)
-    ]
-    models = [load_model(run) for run in options.runs]
-    for run, model in zip(options.runs, models, strict=True):
-        _check_choices(run, model, options.label, options.extractor)
-    extractor = None if options.extractor is None else options.extractor - 1
+    paths = [found[index] for index in np.linspace(0, len(found) - 1, min(images, len(found)), dtype=int)]
+    models = [load_model(run) for run in runs]
+    for run, model in zip(runs, models, strict=True):
+        _check_choices(run, model, label, extractor)
+    extractor = None if extractor is None else extractor - 1
     with output.figure_style():
-        figure = _draw(models, short_names(options.runs), paths, options.label, extractor)
-        output.write_figure(figure, options.out)
-    print(printable(f"{options.out} shows {len(paths)} of {len(found)} images."))
+        figure = _draw(models, short_names(runs), paths, label, extractor)
+        output.write_figure(figure, out)
+    return len(paths), len(found)
 
 
 def _check_choices(run: Path, model: TrainedModel, label: str | None, extractor: int | None) -> None:

@@ -8,8 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from cpns.configs.errors import UserError
 from cpns.engine.analysis.table import Table
-from cpns.pipelines.errors import UserError
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

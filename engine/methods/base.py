@@ -1,14 +1,16 @@
-"""What a method tells the engine. This interface is provisional."""
+"""What a method tells the engine. To add one, put a `Method` with a `name` in a file of this folder."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
+from cpns.configs.components import Component, ComponentSettings
+from cpns.configs.errors import UserError
 from cpns.configs.schema import Schedule
-from cpns.engine.batch import Batch
+from cpns.engine.methods.batch import Batch
 from cpns.engine.models.backbones import Extractor
 from cpns.engine.models.heads import Classifier
 from cpns.pipelines.scenario import Task
@@ -66,7 +68,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class Recipe:
-    """The settings that all methods share."""
+    """What the engine hands every method: makers of its modules, and its schedules."""
 
     new_extractor: Callable[[], Extractor]
     new_linear: Callable[[int, int], nn.Linear]
@@ -78,7 +80,7 @@ class Recipe:
         return self.later if task.index else self.first
 
 
-class Method(nn.Module, ABC):
+class Method(nn.Module, Component, ABC):
     """All that must outlive a task is a submodule, a parameter or a buffer.
 
     A checkpoint is restored by calling `grow` and `finish` for each finished task, with no training between
@@ -89,7 +91,20 @@ class Method(nn.Module, ABC):
     accepts_bank = False
     keeps_exemplars = True
     reserved_share = 0.0  # of each class's quota: images that only a stage on "reserved" data trains on
-    capturable = True  # no loss reads a value on the host, so a step can be a CUDA graph
+    capturable = True  # no loss reads a value on the CPU, so a step can be a CUDA graph
+    reconstructed = False  # built without its paper's code or full description, which results then say
+    implies: ClassVar[dict[str, Any]] = {}  # the shared settings that choosing it changes
+
+    @dataclass
+    class Settings(ComponentSettings):
+        """Its fields become `method.*` or `plugin.*`. Declare each with `setting(default, *rules)`."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__()
+        try:
+            self.settings = self.Settings(**settings)
+        except TypeError as error:
+            raise UserError(f"Cannot build {type(self).__name__}: {error}") from error
 
     @abstractmethod
     def grow(self, task: Task) -> None:

@@ -1,11 +1,15 @@
 """BiC (Wu et al., 2019): after each task, a scale and a shift for its logits, fitted on balanced images."""
 
+from dataclasses import dataclass
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
+from cpns.configs.fields import BELOW_ONE, NOT_NEGATIVE, POSITIVE, setting
 from cpns.configs.schema import Schedule
-from cpns.engine.batch import Batch
 from cpns.engine.methods.base import Group, Losses, Recipe, Stage
+from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.distilling import Distilling
 from cpns.engine.models.heads import inherit
 from cpns.pipelines.scenario import Task
@@ -32,19 +36,20 @@ class CorrectedHead(nn.Module):
 
 
 class Bic(Distilling):
+    name = "bic"
     head: CorrectedHead
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        *,
-        temperature: float,
-        reserved_share: float,
-        shift_weight: float,
-        correction: Schedule,
-    ) -> None:
-        super().__init__(recipe, temperature=temperature, distillation_weight=1)
-        self.reserved_share, self.shift_weight, self.correction = reserved_share, shift_weight, correction
+    @dataclass
+    class Settings(Distilling.Settings):
+        reserved_share: float = setting(0.1, POSITIVE, BELOW_ONE)
+        shift_weight: float = setting(0.05, NOT_NEGATIVE)
+        correction: Schedule = setting(Schedule(epochs=200, lr=0.1, weight_decay=0, decay="constant"))
+
+    settings: Settings
+
+    def __init__(self, recipe: Recipe, **settings: Any) -> None:
+        super().__init__(recipe, **settings)
+        self.reserved_share = self.settings.reserved_share
 
     def larger_head(self, task: Task) -> nn.Module:
         linear = self.recipe.new_linear(self.extractor.width, task.num_seen)
@@ -55,8 +60,8 @@ class Bic(Distilling):
     def trained_head(self) -> nn.Module:
         return self.head.linear
 
-    def remember(self, task: Task, batch: Batch, losses: Losses) -> None:
-        super().remember(task, batch, losses)
+    def add_forgetting_losses(self, task: Task, batch: Batch, losses: Losses) -> None:
+        super().add_forgetting_losses(task, batch, losses)
         old_share = task.num_old / task.num_seen
         losses.weights = {"classification": 1 - old_share, "distillation": old_share}
 
@@ -65,8 +70,8 @@ class Bic(Distilling):
             return super().stages(task)
         correction = Stage(
             name="correction",
-            epochs=self.correction.epochs,
-            groups=[Group([self.head.corrections[-1]], self.correction)],
+            epochs=self.settings.correction.epochs,
+            groups=[Group([self.head.corrections[-1]], self.settings.correction)],
             loss=self._correction_losses,
             data="reserved",
             teachers=[self.extractor],
@@ -78,4 +83,4 @@ class Bic(Distilling):
             "classification": batch.cross_entropy(self.head(batch.teachers[0]), batch.labels),
             "shift": self.head.corrections[-1].get_parameter("shift").square(),
         }
-        return Losses(terms, {"shift": self.shift_weight})
+        return Losses(terms, {"shift": self.settings.shift_weight})

@@ -1,23 +1,24 @@
 """DER, Dynamically Expandable Representation (Yan, Xie and He, 2021), as PyCIL and TagFex run it."""
 
 from copy import deepcopy
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from cpns.engine.batch import Batch
 from cpns.engine.methods.base import Expanding, Group, Losses, Recipe, Stage
+from cpns.engine.methods.batch import Batch
 from cpns.engine.models.backbones import Extractor
 from cpns.engine.models.heads import Classifier, align_weights, inherit
 from cpns.pipelines.scenario import Task
 
 
 class Der(Expanding):
+    name = "der"
     accepts_bank = True
 
-    def __init__(self, recipe: Recipe) -> None:
-        super().__init__()
+    def __init__(self, recipe: Recipe, **settings: Any) -> None:
+        super().__init__(**settings)
         self.recipe = recipe
         self.extractors = nn.ModuleList()
 

@@ -2,18 +2,21 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from cpns.engine.batch import Batch
+from cpns.configs.errors import UserError
+from cpns.configs.fields import BELOW_ONE, POSITIVE, setting
 from cpns.engine.methods.base import Expanding, Group, Losses, Recipe, Stage, TaskData
-from cpns.engine.methods.losses import precise, soft_cross_entropy
+from cpns.engine.methods.batch import Batch
+from cpns.engine.methods.losses import soft_cross_entropy
 from cpns.engine.models.backbones import Extractor
 from cpns.engine.models.heads import Classifier, inherit
+from cpns.engine.models.numerics import upcast
 from cpns.pipelines.scenario import Task
 
 
@@ -24,23 +27,27 @@ def class_weights(counts: Tensor, beta: float) -> Tensor:
 
 
 class Foster(Expanding):
+    name = "foster"
     alignment: Tensor
     balance: Tensor
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        *,
-        alignment_betas: Sequence[float],
-        compression_beta: float,
-        compression_epochs: int,
-        temperature: float,
-    ) -> None:
-        """`alignment_betas` has β₁ of the second task, the third, and so on. The last one repeats."""
-        super().__init__()
-        self.recipe, self.temperature = recipe, temperature
-        self.alignment_betas, self.compression_beta = alignment_betas, compression_beta
-        self.compression = replace(recipe.later.resized(compression_epochs), weight_decay=0)
+    @dataclass
+    class Settings(Expanding.Settings):
+        alignment_betas: list[float] = setting([0.96], BELOW_ONE)  # from the second task on; the last repeats
+        compression_beta: float = setting(0.97, BELOW_ONE)
+        compression_epochs: int = setting("${train.later.epochs}", POSITIVE)
+        temperature: float = setting(2.0, POSITIVE)
+
+        def check(self) -> None:
+            if not self.alignment_betas:
+                raise UserError("method.alignment_betas needs at least one entry.")
+
+    settings: Settings
+
+    def __init__(self, recipe: Recipe, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.recipe = recipe
+        self.compression = replace(recipe.later.resized(self.settings.compression_epochs), weight_decay=0)
 
     @property
     def newest(self) -> Extractor:
@@ -90,18 +97,19 @@ class Foster(Expanding):
 
     def _weigh_classes(self, task: Task, data: TaskData) -> None:
         if self.recipe.own_rebalancing:
-            self.alignment.copy_(class_weights(data.counts, self.alignment_betas[: task.index][-1]))
-        self.balance.copy_(class_weights(data.counts, self.compression_beta))
+            self.alignment.copy_(class_weights(data.counts, self.settings.alignment_betas[: task.index][-1]))
+        self.balance.copy_(class_weights(data.counts, self.settings.compression_beta))
 
     def _first_losses(self, batch: Batch) -> Losses:
         features = batch.features(self.newest)
         return Losses({"classification": batch.classification(self.head(features))}, features=features)
 
     def _boosting_losses(self, task: Task, batch: Batch) -> Losses:
+        temperature = self.settings.temperature
         features, (old_features,) = batch.features(self.newest), batch.frozen
         logits = self.head(torch.cat([old_features, features], dim=1))
         remembered = soft_cross_entropy(
-            logits[:, : task.num_old] / self.temperature, self.old_head(old_features) / self.temperature
+            logits[:, : task.num_old] / temperature, self.old_head(old_features) / temperature
         )
         terms = {
             "classification": batch.classification(logits / self.alignment),
@@ -111,10 +119,11 @@ class Foster(Expanding):
         return Losses(terms, features=features, logits=logits)
 
     def _compression_losses(self, batch: Batch) -> Losses:
+        temperature = self.settings.temperature
         logits = self.student.read(batch.features(self.student.extractors[0]))
         # Weighting probabilities and normalising them again is adding the weights' logarithms to the logits.
-        target = precise(self.head(torch.cat(batch.teachers, dim=1))) / self.temperature + self.balance.log()
-        return Losses({"compression": batch.mean(soft_cross_entropy(logits / self.temperature, target))})
+        target = upcast(self.head(torch.cat(batch.teachers, dim=1))) / temperature + self.balance.log()
+        return Losses({"compression": batch.mean(soft_cross_entropy(logits / temperature, target))})
 
     def classifier(self) -> Classifier:
         """The teacher, since the official code's accuracy curve, herding and NME are all the teacher's."""

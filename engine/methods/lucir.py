@@ -1,14 +1,17 @@
 """LUCIR (Hou et al., 2019): a cosine head, features held to the teacher's, and a margin for old classes."""
 
 import math
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from cpns.engine.batch import Batch
+from cpns.configs.fields import NOT_NEGATIVE, POSITIVE, setting
 from cpns.engine.methods.base import Losses, Recipe, TaskData
-from cpns.engine.methods.losses import directions, without_autocast
+from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.single import SingleBackbone
+from cpns.engine.models.numerics import l2_normalize, without_autocast
 from cpns.pipelines.scenario import Task
 
 
@@ -29,32 +32,32 @@ class CosineHead(nn.Module):
 
     def cosines(self, features: Tensor) -> Tensor:
         with without_autocast(features):
-            return directions(features) @ directions(self.rows()).T
+            return l2_normalize(features) @ l2_normalize(self.rows()).T
 
     def forward(self, features: Tensor) -> Tensor:
         return self.scale * self.cosines(features)
 
 
 def less_forget(batch: Batch, features: Tensor, teacher_features: Tensor) -> Tensor:
-    return batch.mean(1 - (directions(features) * directions(teacher_features)).sum(1))
+    return batch.mean(1 - (l2_normalize(features) * l2_normalize(teacher_features)).sum(1))
 
 
 class Lucir(SingleBackbone):
+    name = "lucir"
     head: CosineHead
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        *,
-        less_forget_weight: float,
-        ranking_weight: float,
-        margin: float,
-        hard_negatives: int,
-    ) -> None:
-        super().__init__(recipe)
+    @dataclass
+    class Settings(SingleBackbone.Settings):
+        less_forget_weight: float = setting(5.0, NOT_NEGATIVE)
+        ranking_weight: float = setting(1.0, NOT_NEGATIVE)
+        margin: float = setting(0.5, NOT_NEGATIVE)
+        hard_negatives: int = setting(2, POSITIVE)
+
+    settings: Settings
+
+    def __init__(self, recipe: Recipe, **settings: Any) -> None:
+        super().__init__(recipe, **settings)
         self.extractor.drop_last_relu()
-        self.less_forget_weight, self.ranking_weight = less_forget_weight, ranking_weight
-        self.margin, self.hard_negatives = margin, hard_negatives
 
     def larger_head(self, task: Task) -> nn.Module:
         if task.index == 0:
@@ -64,16 +67,18 @@ class Lucir(SingleBackbone):
     def prepare(self, task: Task, data: TaskData) -> None:
         """Imprinting: a new row points along its class's mean direction, and is as long as the old rows."""
         if task.index:
-            unit = directions(self.neck(data.new_features(self.extractor)))
+            unit = l2_normalize(self.neck(data.new_features(self.extractor)))
             means = [unit[data.new_labels == label].mean(0) for label in range(task.num_old, task.num_seen)]
-            self.head.new.copy_(directions(torch.stack(means)) * self.head.old.norm(dim=1).mean())
+            self.head.new.copy_(l2_normalize(torch.stack(means)) * self.head.old.norm(dim=1).mean())
 
-    def remember(self, task: Task, batch: Batch, losses: Losses) -> None:
+    def add_forgetting_losses(self, task: Task, batch: Batch, losses: Losses) -> None:
         features = self.neck(losses.features)
         cosines = self.head.cosines(features)
-        rivals = cosines[:, task.num_old :].topk(min(self.hard_negatives, task.num_new)).values
-        shortfall = (self.margin - cosines.gather(1, batch.labels[:, None]) + rivals).relu()
+        rivals = cosines[:, task.num_old :].topk(min(self.settings.hard_negatives, task.num_new)).values
+        shortfall = (self.settings.margin - cosines.gather(1, batch.labels[:, None]) + rivals).relu()
         losses.terms["less_forget"] = less_forget(batch, features, self.teacher.neck(batch.teachers[0]))
         losses.terms["ranking"] = batch.mean_over_old(shortfall.mean(1))
-        losses.weights["less_forget"] = self.less_forget_weight * math.sqrt(task.num_old / task.num_new)
-        losses.weights["ranking"] = self.ranking_weight
+        losses.weights["less_forget"] = self.settings.less_forget_weight * math.sqrt(
+            task.num_old / task.num_new
+        )
+        losses.weights["ranking"] = self.settings.ranking_weight

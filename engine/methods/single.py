@@ -3,11 +3,12 @@
 from abc import abstractmethod
 from copy import deepcopy
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
-from cpns.engine.batch import Batch
 from cpns.engine.methods.base import Group, Losses, Method, Recipe, Stage, TaskData
+from cpns.engine.methods.batch import Batch
 from cpns.engine.models.heads import Classifier, inherit
 from cpns.pipelines.scenario import Task
 
@@ -18,8 +19,8 @@ class SingleBackbone(Method):
     head: nn.Module
     needs_teacher = True
 
-    def __init__(self, recipe: Recipe) -> None:
-        super().__init__()
+    def __init__(self, recipe: Recipe, **settings: Any) -> None:
+        super().__init__(**settings)
         self.recipe, self.extractor = recipe, recipe.new_extractor()
         self.neck: nn.Module = nn.Identity()
 
@@ -56,11 +57,11 @@ class SingleBackbone(Method):
         logits = self.head(self.neck(features))
         losses = Losses({"classification": batch.classification(logits)}, features=features, logits=logits)
         if task.index:
-            self.remember(task, batch, losses)
+            self.add_forgetting_losses(task, batch, losses)
         return losses
 
     @abstractmethod
-    def remember(self, task: Task, batch: Batch, losses: Losses) -> None:
+    def add_forgetting_losses(self, task: Task, batch: Batch, losses: Losses) -> None:
         """After the first task: add to `losses` what keeps the old classes."""
 
     def classifier(self) -> Classifier:
@@ -70,7 +71,8 @@ class SingleBackbone(Method):
 class Finetune(SingleBackbone):
     """The floor: no memory and no teacher."""
 
+    name = "finetune"
     keeps_exemplars = needs_teacher = False
 
-    def remember(self, task: Task, batch: Batch, losses: Losses) -> None:
+    def add_forgetting_losses(self, task: Task, batch: Batch, losses: Losses) -> None:
         pass

@@ -1,48 +1,51 @@
 """TagFex (Zheng et al., 2025), as its official code runs it: DER plus a task-agnostic extractor."""
 
-from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cpns.engine.batch import Batch
+from cpns.configs.errors import UserError
+from cpns.configs.fields import NOT_NEGATIVE, POSITIVE, setting
 from cpns.engine.methods.base import Group, Losses, Recipe, Stage
+from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.der import Der
 from cpns.engine.methods.losses import distillation, info_nce
 from cpns.engine.models.attention import MergeAttention
 from cpns.engine.models.backbones import pool
-from cpns.pipelines.errors import UserError
 from cpns.pipelines.scenario import Task
 
 
 class TagFex(Der):
-    def __init__(
-        self,
-        recipe: Recipe,
-        *,
-        aux_weight: float,
-        predictive_weight: float,
-        contrastive_temperature: float,
-        transfer_temperature: float,
-        interpolation: float,
-        attention_heads: int,
-        projector_ratios: Sequence[int],
-    ) -> None:
-        super().__init__(recipe)
-        self.aux_weight, self.predictive_weight = aux_weight, predictive_weight
-        self.contrastive_temperature = contrastive_temperature
-        self.transfer_temperature = transfer_temperature
-        self.interpolation, self.attention_heads = interpolation, attention_heads
+    name = "tagfex"
+    implies: ClassVar = {"augment": {"strong": True}}
+
+    @dataclass
+    class Settings(Der.Settings):
+        aux_weight: float = setting(2.0, NOT_NEGATIVE)
+        predictive_weight: float = setting(2.0, NOT_NEGATIVE)
+        contrastive_temperature: float = setting(0.2, POSITIVE)
+        transfer_temperature: float = setting(2.0, POSITIVE)
+        interpolation: float = 0.95
+        attention_heads: int = setting(8, POSITIVE)
+        projector_ratios: list[int] = setting([4, 2], POSITIVE)  # hidden and output width over d
+
+        def check(self) -> None:
+            if len(self.projector_ratios) != 2:
+                raise UserError("method.projector_ratios needs two entries: the hidden and the output width.")
+
+    settings: Settings
+
+    def __init__(self, recipe: Recipe, **settings: Any) -> None:
+        super().__init__(recipe, **settings)
         self.agnostic = recipe.new_extractor()
         width = self.agnostic.width
-        if width % attention_heads:
+        if width % self.settings.attention_heads:
             raise UserError(f"method.attention_heads must divide the feature width, {width}.")
-        if len(projector_ratios) != 2:
-            raise UserError("method.projector_ratios needs two entries: the hidden and the output width.")
-        hidden, output = (ratio * width for ratio in projector_ratios)
+        hidden, output = (ratio * width for ratio in self.settings.projector_ratios)
         self.projector = nn.Sequential(
             self.recipe.new_linear(width, hidden), nn.ReLU(), self.recipe.new_linear(hidden, output)
         )
@@ -54,13 +57,13 @@ class TagFex(Der):
         if task.index == 0:
             return
         for new, agnostic in zip(self.newest.parameters(), self.agnostic.parameters(), strict=True):
-            new.lerp_(agnostic, 1 - self.interpolation)
+            new.lerp_(agnostic, 1 - self.settings.interpolation)
         for module in self.newest.modules():
             if isinstance(module, nn.BatchNorm2d | nn.SyncBatchNorm):
                 module.reset_running_stats()
         self.head.weight[: task.num_old, -self.newest.width :] = 0
         self.old_agnostic, self.old_projector = deepcopy(self.agnostic), deepcopy(self.projector)
-        self.attention = MergeAttention(self.newest.width, self.attention_heads)
+        self.attention = MergeAttention(self.newest.width, self.settings.attention_heads)
         self.merge_head = self.recipe.new_linear(self.newest.width, task.num_new)
 
     def stages(self, task: Task) -> list[Stage]:
@@ -83,21 +86,25 @@ class TagFex(Der):
         agnostic = pool(agnostic_map)
         embedding = self.projector(agnostic)
         losses = self.supervised_losses(task, batch, pool(specific_map))
-        losses.terms["contrastive"] = info_nce(batch, embedding, embedding, self.contrastive_temperature)
+        losses.terms["contrastive"] = info_nce(
+            batch, embedding, embedding, self.settings.contrastive_temperature
+        )
         if task.index == 0:
             return losses
 
         # The old projector serves both sides, and passes gradients on to the predictor.
         predicted = self.old_projector(self.predictor(agnostic))
         remembered = self.old_projector(batch.teachers[0])
-        losses.terms["predictive"] = info_nce(batch, predicted, remembered, self.contrastive_temperature)
+        losses.terms["predictive"] = info_nce(
+            batch, predicted, remembered, self.settings.contrastive_temperature
+        )
         merge_logits = self.merge_head(self.attention(specific_map, agnostic_map.detach()))
         self._add_transfer(losses, task, batch, merge_logits)
         old_share = task.num_old / task.num_seen
         losses.weights = {
-            "auxiliary": self.aux_weight,
+            "auxiliary": self.settings.aux_weight,
             "contrastive": 1 - old_share,
-            "predictive": self.predictive_weight * old_share,
+            "predictive": self.settings.predictive_weight * old_share,
         }
         return losses
 
@@ -106,6 +113,8 @@ class TagFex(Der):
         assert losses.logits is not None
         new_labels = (batch.labels - task.num_old).clamp(min=0)  # old rows are masked out of the means
         merge = batch.mean_over_new(F.cross_entropy(merge_logits, new_labels, reduction="none"))
-        gate = batch.agreed(merge - losses.terms["classification"]) < 0
-        transfer = distillation(losses.logits[:, task.num_old :], merge_logits, self.transfer_temperature)
+        gate = batch.all_reduce_mean(merge - losses.terms["classification"]) < 0
+        transfer = distillation(
+            losses.logits[:, task.num_old :], merge_logits, self.settings.transfer_temperature
+        )
         losses.terms |= {"merge": merge, "transfer": gate * batch.mean_over_new(transfer)}

@@ -1,10 +1,11 @@
 """TagFex-P: TagFex with pruned task-specific extractors. It has no published code; we reconstructed it."""
 
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from cpns.configs.fields import BELOW_ONE, setting
 from cpns.engine.methods.base import Recipe, Stage
 from cpns.engine.methods.tagfex import TagFex
 from cpns.engine.models.backbones import Extractor
@@ -13,10 +14,19 @@ from cpns.pipelines.scenario import Task
 
 
 class PrunedTagFex(TagFex):
-    def __init__(self, recipe: Recipe, *, prune_rate: float, **settings: Any) -> None:
+    name = "tagfex_p"
+    reconstructed = True
+
+    @dataclass
+    class Settings(TagFex.Settings):
+        prune_rate: float = setting(0.83, BELOW_ONE)
+
+    settings: Settings
+
+    def __init__(self, recipe: Recipe, **settings: Any) -> None:
         super().__init__(recipe, **settings)
         # It keeps its full width from task to task, since each start mixes in the agnostic extractor.
-        self.masked = add_masks(recipe.new_extractor(), prune_rate)
+        self.masked = add_masks(recipe.new_extractor(), self.settings.prune_rate)
 
     def starting_extractor(self, task: Task) -> Extractor:
         return deepcopy(self.masked)

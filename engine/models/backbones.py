@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cpns.configs.schema import TIMM_PREFIX, ModelConfig
+from cpns.configs.schema import TIMM_PREFIX, ModelSettings
 
 
 def blocked_images(images: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ def pool(feature_map: Tensor) -> Tensor:
     return feature_map.mean((2, 3))
 
 
-def build_extractor(model: ModelConfig, fetch_weights: bool = False) -> Extractor:
+def build_extractor(model: ModelSettings, fetch_weights: bool = False) -> Extractor:
     """A pretrained backbone needs no `fetch_weights` if a checkpoint is about to replace them."""
     if model.backbone.startswith(TIMM_PREFIX):
         from cpns.engine.models.pretrained import TimmBackbone
@@ -98,7 +98,7 @@ def build_extractor(model: ModelConfig, fetch_weights: bool = False) -> Extracto
     return extractor
 
 
-def _layout(model: ModelConfig) -> Extractor:
+def _layout(model: ModelSettings) -> Extractor:
     if model.backbone == "resnet18":
         return _resnet(_resnet18_stem(model.stem), [64, 128, 256, 512], blocks=2, learnt_shortcut=True)
     if model.backbone == "resnet32":

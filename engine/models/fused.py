@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cpns.engine.models.backbones import BasicBlock, Extractor, blocked_filters, blocked_images
-from cpns.kernels.max_pool import pool_stems
+from cpns.kernels.max_pool.api import pool_stems
 
 _CHANNEL_MULTIPLE = 8  # what tensor cores read at once; the zero channels that fill it up change nothing
 MOST_SHARED_STEMS = 4  # their output is by far the largest tensor of a pass

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from cpns.pipelines.errors import UserError
+from cpns.configs.errors import UserError
 
 
 class TimmBackbone(nn.Module):

@@ -6,8 +6,8 @@ from copy import deepcopy
 import torch
 from torch import Tensor, nn
 
+from cpns.configs.errors import UserError
 from cpns.engine.models.backbones import BasicBlock, ConvNorm, Extractor
-from cpns.pipelines.errors import UserError
 
 
 class Masked(nn.Module):

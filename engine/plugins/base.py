@@ -1,21 +1,24 @@
-"""A plug-in is a method that wraps another, its host, and rewrites the host's stages."""
+"""A plug-in is a method that wraps another, its host, and rewrites the host's stages.
+
+To add one, put a `Plugin` with a `name` in a file of this folder.
+"""
 
 from abc import abstractmethod
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from cpns.engine.batch import Batch
+from cpns.configs.errors import UserError
 from cpns.engine.methods.base import Losses, Method, Stage
+from cpns.engine.methods.batch import Batch
 from cpns.engine.models.heads import Classifier
-from cpns.pipelines.errors import UserError
 from cpns.pipelines.scenario import Task
 
 
 class Plugin(Method):
     host_type: ClassVar[type[Method]] = Method  # type: ignore[type-abstract]
 
-    def __init__(self, host: Method) -> None:
-        super().__init__()
+    def __init__(self, host: Method, **settings: Any) -> None:
+        super().__init__(**settings)
         if not isinstance(host, self.host_type):
             raise UserError(
                 f"The plug-in {type(self).__name__} needs a method derived from {self.host_type.__name__}."
@@ -24,6 +27,11 @@ class Plugin(Method):
         self.rule, self.accepts_bank = host.rule, host.accepts_bank
         self.keeps_exemplars, self.reserved_share = host.keeps_exemplars, host.reserved_share
         self.capturable = self.capturable and host.capturable
+
+    @classmethod
+    def suits(cls, host: type[Method]) -> bool:
+        """Whether `plugin=` offers it for that method."""
+        return issubclass(host, cls.host_type)
 
     def grow(self, task: Task) -> None:
         self.host.grow(task)

@@ -1,13 +1,15 @@
 """CafeBoost (Qiu et al., 2023). We had only its appendix, and reconstructed the module and stages."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from cpns.engine.batch import Batch
+from cpns.configs.fields import POSITIVE, setting
 from cpns.engine.methods.base import Group, Losses, Method, Stage, TaskData
+from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.lucir import less_forget
 from cpns.engine.methods.single import SingleBackbone
 from cpns.engine.plugins.base import Plugin
@@ -48,36 +50,39 @@ class Debias(nn.Module):
 
 class CafeBoost(Plugin):
     host: SingleBackbone
-    host_type = SingleBackbone
+    name, host_type = "cafeboost", SingleBackbone
+    reconstructed = True
 
-    def __init__(
-        self,
-        host: Method,
-        *,
-        module: bool,
-        backbone_lr_ratio: float,
-        attention: bool,
-        uniform_prior: bool,
-        debias_every_task: bool,
-        less_forget_on_backbone: bool,
-    ) -> None:
-        """Without `module` this is the control: the plain host, with the slower backbone."""
-        super().__init__(host)
-        self.backbone_lr_ratio, self.uniform_prior = backbone_lr_ratio, uniform_prior
-        self.debias_every_task, self.less_forget_on_backbone = debias_every_task, less_forget_on_backbone
-        if module:
-            self.host.neck = Debias(self.host.extractor.width, attention)
+    @dataclass
+    class Settings(Plugin.Settings):
+        module: bool = True  # without it this is the control: the plain host, with the slower backbone
+        backbone_lr_ratio: float = setting(0.1, POSITIVE)
+        attention: bool = True
+        uniform_prior: bool = False
+        debias_every_task: bool = False
+        less_forget_on_backbone: bool = False
+
+    settings: Settings
+
+    def __init__(self, host: Method, **settings: Any) -> None:
+        super().__init__(host, **settings)
+        if self.settings.module:
+            self.host.neck = Debias(self.host.extractor.width, self.settings.attention)
+
+    @classmethod
+    def suits(cls, host: type[Method]) -> bool:
+        return host.name in ("icarl", "lucir")  # those of its paper
 
     def grow(self, task: Task) -> None:
         super().grow(task)
         if isinstance(self.host.neck, Debias):
-            self.host.neck.add_task(1 if self.uniform_prior else task.num_new)
+            self.host.neck.add_task(1 if self.settings.uniform_prior else task.num_new)
 
     def stages(self, task: Task) -> list[Stage]:
         (stage,), host, neck = self.host.stages(task), self.host, self.host.neck
         schedule = host.recipe.schedule(task)
         on_top = Group([neck, host.trained_head()], schedule)
-        slower = Group([host.extractor], replace(schedule, lr=schedule.lr * self.backbone_lr_ratio))
+        slower = Group([host.extractor], replace(schedule, lr=schedule.lr * self.settings.backbone_lr_ratio))
         joint = replace(
             stage,
             groups=[on_top, slower],
@@ -96,7 +101,7 @@ class CafeBoost(Plugin):
         if task.index == 0:
             # With one task the attention has no gradient, and weight decay would shrink it to a saddle at 0.
             return [stage, replace(debias, groups=[Group([neck.mixing, host.trained_head()], schedule)])]
-        if self.debias_every_task:
+        if self.settings.debias_every_task:
             return [debias, replace(joint, prepare=lambda data: None)]
         return [replace(joint, prepare=debias.prepare)]
 
@@ -106,6 +111,6 @@ class CafeBoost(Plugin):
 
     def _losses(self, task: Task, batch: Batch, features: Tensor) -> Losses:
         losses = self.host.losses(task, batch, features)
-        if self.less_forget_on_backbone and "less_forget" in losses.terms:
+        if self.settings.less_forget_on_backbone and "less_forget" in losses.terms:
             losses.terms["less_forget"] = less_forget(batch, features, batch.teachers[0])
         return losses

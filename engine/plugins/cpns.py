@@ -1,45 +1,50 @@
 """CPNS (Zhang, Chu and Li, 2026) on a host that adds an extractor per task. See docs/cpns.md."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from cpns.configs.fields import NOT_NEGATIVE, POSITIVE, one_of, setting
 from cpns.configs.schema import Schedule
-from cpns.engine.batch import Batch
-from cpns.engine.methods.base import Expanding, Group, Losses, Method, Stage
-from cpns.engine.methods.losses import precise
+from cpns.engine.methods.base import Expanding, Group, Losses, Stage
+from cpns.engine.methods.batch import Batch
+from cpns.engine.models.numerics import upcast
 from cpns.engine.plugins.base import Plugin
 from cpns.kernels import cpns_loss
+from cpns.kernels.cpns.reference import DISTANCES, SURROGATES, CpnsSettings
 from cpns.pipelines.scenario import Task
 
 
 class Cpns(Plugin):
     host: Expanding
-    host_type = Expanding
+    name, host_type = "cpns", Expanding
 
-    def __init__(
-        self,
-        host: Method,
-        *,
-        intra: bool,
-        intra_replay: bool,
-        inter: bool,
-        staged: bool,
-        intra_epochs: int,
-        joint_epochs: int | None,
-        projector: Schedule,
-        projector_joint_lr: float,
-        **objective: Any,
-    ) -> None:
-        """`objective` holds the keywords that go to `cpns_loss` as they are."""
-        super().__init__(host)
-        self.intra, self.inter, self.staged, self.objective = intra, inter, staged, objective
-        self.intra_epochs, self.joint_epochs, self.intra_replay = intra_epochs, joint_epochs, intra_replay
-        self.alignment_schedule = projector
-        self.tracking_schedule = replace(projector, lr=projector_joint_lr, decay="constant")
+    @dataclass
+    class Settings(Plugin.Settings):
+        lam: float = setting(2.0, NOT_NEGATIVE)
+        gamma: float = setting(1.0, NOT_NEGATIVE)
+        beta: float = setting(0.05, NOT_NEGATIVE)
+        surrogate: str = setting("probability", one_of(*SURROGATES))
+        hold_delta: bool = True
+        distance: str = setting("kl", one_of(*DISTANCES))
+        objective: str = setting("default", one_of("default", "literal"))
+        intra: bool = True
+        intra_replay: bool = True
+        inter: bool = True
+        staged: bool = True
+        intra_epochs: int = setting(100, POSITIVE)
+        joint_epochs: int | None = setting(None, POSITIVE)
+        projector: Schedule = setting(
+            Schedule(
+                epochs=3, lr=1e-2, weight_decay=1e-5, decay="cosine_by_step", optimizer="adam", momentum=0.95
+            )
+        )
+        projector_joint_lr: float = setting(1e-3, POSITIVE)
+
+    settings: Settings
 
     def grow(self, task: Task) -> None:
         super().grow(task)
@@ -53,22 +58,22 @@ class Cpns(Plugin):
     def stages(self, task: Task) -> list[Stage]:
         host, *afterwards = self.host.stages(task)
         with_intra = host
-        if self.intra:
+        if self.settings.intra:
             with_intra = replace(host, loss=partial(self._losses, task, host, inter=False))
         if task.index == 0:
-            own_head = [Group([self.first_head], host.groups[0].schedule)] if self.intra else []
+            own_head = [Group([self.first_head], host.groups[0].schedule)] if self.settings.intra else []
             return [replace(with_intra, groups=[*host.groups, *own_head]), *afterwards]
 
         stages = []
-        if self.staged:
-            intra = replace(with_intra, name="intra", epochs=self.intra_epochs)
-            stages.append(intra if self.intra_replay else replace(intra, data="new"))
-        if self.staged and self.inter:
+        if self.settings.staged:
+            intra = replace(with_intra, name="intra", epochs=self.settings.intra_epochs)
+            stages.append(intra if self.settings.intra_replay else replace(intra, data="new"))
+        if self.settings.staged and self.settings.inter:
             stages.append(
                 Stage(
                     name="projector",
-                    epochs=self.alignment_schedule.epochs,
-                    groups=[Group([self.projector], self.alignment_schedule)],
+                    epochs=self.settings.projector.epochs,
+                    groups=[Group([self.projector], self.settings.projector)],
                     loss=self._alignment_losses,
                     views=host.views,
                     frozen=host.frozen,
@@ -76,16 +81,21 @@ class Cpns(Plugin):
                 )
             )
         joint = with_intra
-        if self.inter:
+        if self.settings.inter:
+            tracking = replace(self.settings.projector, lr=self.settings.projector_joint_lr, decay="constant")
             joint = replace(
                 host,
-                groups=[*host.groups, Group([self.projector], self.tracking_schedule)],
+                groups=[*host.groups, Group([self.projector], tracking)],
                 loss=partial(self._losses, task, host, inter=True),
             )
-        return [*stages, replace(joint, name="joint", epochs=self.joint_epochs or host.epochs), *afterwards]
+        return [
+            *stages,
+            replace(joint, name="joint", epochs=self.settings.joint_epochs or host.epochs),
+            *afterwards,
+        ]
 
     def _alignment_losses(self, batch: Batch) -> Losses:
-        error = precise(batch.teachers[0]) - self.projector(torch.cat(batch.frozen, dim=1))
+        error = upcast(batch.teachers[0]) - self.projector(torch.cat(batch.frozen, dim=1))
         return Losses({"projection": batch.mean(error.square().sum(1))})
 
     def _losses(self, task: Task, host: Stage, batch: Batch, *, inter: bool) -> Losses:
@@ -109,10 +119,9 @@ class Cpns(Plugin):
             torch.where(batch.is_new, batch.labels - task.num_old + first_new, -1),
             new_count=batch.new_count,
             row_count=batch.row_count,
-            intra=self.intra,
             backend=batch.kernels,
             **inter_inputs,
-            **self.objective,
+            **{name: getattr(self.settings, name) for name in CpnsSettings._fields},
         )._asdict()
         losses.terms["cpns"] = terms.pop("loss")
         losses.diagnostics |= {

@@ -1,11 +1,15 @@
 """CSCCT (Ashok, Joseph and Balasubramanian, 2022): cross-space clustering and controlled transfer."""
 
+from dataclasses import dataclass
+
 import torch
 
-from cpns.engine.batch import Batch
-from cpns.engine.methods.base import Losses, Method
-from cpns.engine.methods.losses import directions, distillation, without_autocast
+from cpns.configs.fields import NOT_NEGATIVE, POSITIVE, setting
+from cpns.engine.methods.base import Losses
+from cpns.engine.methods.batch import Batch
+from cpns.engine.methods.losses import distillation
 from cpns.engine.methods.lucir import Lucir
+from cpns.engine.models.numerics import l2_normalize, without_autocast
 from cpns.engine.plugins.base import ExtraTerms
 from cpns.pipelines.scenario import Task
 
@@ -13,20 +17,21 @@ _LEFT_OUT = -1e9  # finite, so that a batch without old rows gives two equal dis
 
 
 class Cscct(ExtraTerms):
-    host_type = Lucir
+    name, host_type = "cscct", Lucir
 
-    def __init__(
-        self, host: Method, *, clustering_weight: float, transfer_weight: float, temperature: float
-    ) -> None:
-        super().__init__(host)
-        self.weights = {"clustering": clustering_weight, "transfer": transfer_weight}
-        self.temperature = temperature
+    @dataclass
+    class Settings(ExtraTerms.Settings):
+        clustering_weight: float = setting(3.0, NOT_NEGATIVE)
+        transfer_weight: float = setting(1.5, NOT_NEGATIVE)
+        temperature: float = setting(2.0, POSITIVE)
+
+    settings: Settings
 
     def amend(self, task: Task, batch: Batch, losses: Losses) -> None:
         if task.index == 0:
             return
         assert losses.features is not None
-        student, teacher = directions(losses.features), directions(batch.teachers[0])
+        student, teacher = l2_normalize(losses.features), l2_normalize(batch.teachers[0])
         all_students, all_teachers = batch.gather(student), batch.gather(teacher)
         with without_autocast(student):
             across, now, before = student @ all_teachers.T, student @ all_students.T, teacher @ all_teachers.T
@@ -35,6 +40,7 @@ class Cscct(ExtraTerms):
 
         is_old = batch.all_labels < task.num_old
         now, before = (cosines.where(is_old, _LEFT_OUT) for cosines in (now, before))
-        divergence = batch.mean_over_new(distillation(now, before, self.temperature))
-        losses.terms["transfer"] = self.temperature**2 * divergence / is_old.sum().clamp(min=1)
-        losses.weights |= self.weights
+        divergence = batch.mean_over_new(distillation(now, before, self.settings.temperature))
+        losses.terms["transfer"] = self.settings.temperature**2 * divergence / is_old.sum().clamp(min=1)
+        losses.weights["clustering"] = self.settings.clustering_weight
+        losses.weights["transfer"] = self.settings.transfer_weight

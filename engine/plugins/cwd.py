@@ -1,11 +1,14 @@
 """CwD (Shi et al., 2022): in the first task, decorrelate the coordinates of each class's features."""
 
+from dataclasses import dataclass
+
 from torch import Tensor
 
-from cpns.engine.batch import Batch
-from cpns.engine.methods.base import Losses, Method
-from cpns.engine.methods.losses import directions, without_autocast
+from cpns.configs.fields import NOT_NEGATIVE, setting
+from cpns.engine.methods.base import Losses
+from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.lucir import Lucir
+from cpns.engine.models.numerics import l2_normalize, without_autocast
 from cpns.engine.plugins.base import ExtraTerms
 from cpns.pipelines.scenario import Task
 
@@ -27,15 +30,17 @@ def decorrelation(unit_features: Tensor, labels: Tensor) -> Tensor:
 
 
 class Cwd(ExtraTerms):
-    host_type = Lucir
+    name, host_type = "cwd", Lucir
 
-    def __init__(self, host: Method, *, weight: float) -> None:
-        super().__init__(host)
-        self.weight = weight
+    @dataclass
+    class Settings(ExtraTerms.Settings):
+        weight: float = setting(0.5, NOT_NEGATIVE)
+
+    settings: Settings
 
     def amend(self, task: Task, batch: Batch, losses: Losses) -> None:
         if task.index == 0:
             assert losses.features is not None
-            everyone = batch.gather(directions(losses.features))
+            everyone = batch.gather(l2_normalize(losses.features))
             losses.terms["decorrelation"] = decorrelation(everyone, batch.all_labels)
-            losses.weights["decorrelation"] = self.weight
+            losses.weights["decorrelation"] = self.settings.weight

@@ -1,12 +1,15 @@
 """GeoDL (Simon, Koniusz and Harandi, 2021): LUCIR's features compared along a geodesic of subspaces."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
-from cpns.engine.batch import Batch
-from cpns.engine.methods.base import Losses, Method
-from cpns.engine.methods.losses import directions, without_autocast
+from cpns.configs.fields import NOT_NEGATIVE, one_of, setting
+from cpns.engine.methods.base import Losses
+from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.lucir import Lucir
+from cpns.engine.models.numerics import l2_normalize, without_autocast
 from cpns.engine.plugins.base import ExtraTerms
 from cpns.pipelines.scenario import Task
 
@@ -23,7 +26,7 @@ def geodesic_kernel(teacher: Tensor, student: Tensor) -> Tensor:
     Column k of Φ is p·cos νθ + r·sin νθ, for the k-th principal angle θ. Integrating cos², cos·sin and sin²
     gives the three coefficients below.
     """
-    # A GPU is slower at decompositions this small, and would make the host wait for each of them.
+    # A GPU is slower at decompositions this small, and would make the CPU wait for each of them.
     # Features that are not finite would fail here; they are left for the loss to report.
     start, end = (_subspace(rows.detach().cpu().double().nan_to_num()) for rows in (teacher, student))
     left, cosines, right = torch.linalg.svd(start.T @ end)
@@ -37,12 +40,16 @@ def geodesic_kernel(teacher: Tensor, student: Tensor) -> Tensor:
 
 
 class GeoDl(ExtraTerms):
-    host_type = Lucir
+    name, host_type = "geodl", Lucir
     capturable = False
 
-    def __init__(self, host: Method, *, weight: float, form: str, replace_less_forget: bool) -> None:
-        super().__init__(host)
-        self.weight, self.form, self.replace_less_forget = weight, form, replace_less_forget
+    @dataclass
+    class Settings(ExtraTerms.Settings):
+        weight: float = setting(1.0, NOT_NEGATIVE)
+        form: str = setting("cosine", one_of("cosine", "quadratic"))
+        replace_less_forget: bool = True
+
+    settings: Settings
 
     def amend(self, task: Task, batch: Batch, losses: Losses) -> None:
         if task.index == 0:
@@ -52,10 +59,10 @@ class GeoDl(ExtraTerms):
         term = losses.terms["less_forget"]
         if len(batch.all_labels) > 2:
             term = batch.mean(
-                self._distances(batch, directions(losses.features), directions(batch.teachers[0]))
+                self._distances(batch, l2_normalize(losses.features), l2_normalize(batch.teachers[0]))
             )
-        losses.terms["geodesic"], losses.weights["geodesic"] = term, self.weight
-        if self.replace_less_forget:
+        losses.terms["geodesic"], losses.weights["geodesic"] = term, self.settings.weight
+        if self.settings.replace_less_forget:
             del losses.terms["less_forget"]
             losses.weights["geodesic"] *= losses.weights.pop("less_forget")
 
@@ -66,7 +73,7 @@ class GeoDl(ExtraTerms):
             with without_autocast(first):
                 return (first @ kernel * second).sum(1)
 
-        if self.form == "quadratic":
+        if self.settings.form == "quadratic":
             return product(student - teacher, student - teacher)
         lengths = (product(student, student) * product(teacher, teacher)).clamp(min=1e-12).sqrt()
         return 1 - product(student, teacher) / lengths

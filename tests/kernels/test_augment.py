@@ -7,9 +7,9 @@ import pytest
 import torch
 from PIL import Image, ImageEnhance, ImageOps
 
-from cpns.kernels import augment_torch
-from cpns.kernels.augment import MAX_SIDE, augment
-from cpns.kernels.edits import Edits, Op
+from cpns.kernels.augment import reference as augment_torch
+from cpns.kernels.augment.api import MAX_SIDE, augment
+from cpns.kernels.augment.params import AugmentParams, Op
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 MEAN, STD = (0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)
@@ -62,19 +62,19 @@ def pillow_op(image, op, strength):
     }[op]()
 
 
-def pillow_view(pixels, edits, view):
+def pillow_view(pixels, params, view):
     image = Image.fromarray(pixels)
-    top, left = edits.shift[view].tolist()
-    canvas = Image.new("RGB", image.size, (edits.fill,) * 3)
+    top, left = params.shift[view].tolist()
+    canvas = Image.new("RGB", image.size, (params.fill,) * 3)
     canvas.paste(image, (-left, -top))
     image = canvas
-    if edits.flip[view]:
+    if params.flip[view]:
         image = ImageOps.mirror(image)
-    image = ImageEnhance.Brightness(image).enhance(edits.brightness[view])
-    for op, strength in zip(edits.ops[view].tolist(), edits.strengths[view].tolist(), strict=True):
+    image = ImageEnhance.Brightness(image).enhance(params.brightness[view])
+    for op, strength in zip(params.ops[view].tolist(), params.strengths[view].tolist(), strict=True):
         image = pillow_op(image, op, strength)
     result = np.array(image)
-    top, left, bottom, right = edits.cutout[view].clip(0)
+    top, left, bottom, right = params.cutout[view].clip(0)
     result[top:bottom, left:right] = 0
     return result
 
@@ -84,12 +84,14 @@ def normalised(images):
     return ((scaled - torch.tensor(MEAN)) / torch.tensor(STD)).permute(0, 3, 1, 2)
 
 
-def assert_matches_pillow(images, rows, edits, backend):
+def assert_matches_pillow(images, rows, params, backend):
     pixels = torch.tensor(images, device=DEVICE)
-    actual = augment(pixels, rows, edits, MEAN, STD, backend=backend).cpu()
-    expected = normalised(np.stack([pillow_view(images[row], edits, view) for view, row in enumerate(rows)]))
+    actual = augment(pixels, rows, params, MEAN, STD, backend=backend).cpu()
+    expected = normalised(np.stack([pillow_view(images[row], params, view) for view, row in enumerate(rows)]))
     wrong = (actual != expected).flatten(1).any(1).numpy()
-    assert not wrong.any(), f"rows {rows[wrong]}, ops {edits.ops[wrong]}, strengths {edits.strengths[wrong]}"
+    assert not wrong.any(), (
+        f"rows {rows[wrong]}, ops {params.ops[wrong]}, strengths {params.strengths[wrong]}"
+    )
     assert np.array_equal(pixels.cpu().numpy(), images)
 
 
@@ -110,7 +112,7 @@ def sample_images(height, width):
 
 
 def no_edits(views):
-    return Edits(
+    return AugmentParams(
         shift=np.zeros((views, 2), np.int64),
         flip=np.zeros(views, bool),
         brightness=np.ones(views),
@@ -121,10 +123,10 @@ def no_edits(views):
 
 
 def single_op(op, strengths):
-    edits = no_edits(len(strengths))
-    edits.ops[:, 0] = op
-    edits.strengths[:, 0] = strengths
-    return edits
+    params = no_edits(len(strengths))
+    params.ops[:, 0] = op
+    params.strengths[:, 0] = strengths
+    return params
 
 
 def random_edits(ops, height, width):
@@ -132,7 +134,7 @@ def random_edits(ops, height, width):
     views = len(ops)
     centre = rng.integers(0, (height, width), (views, 2))
     reach = np.array([height, width]) // 4
-    return Edits(
+    return AugmentParams(
         shift=rng.integers(-4, 5, (views, 2)),
         flip=rng.random(views) < 0.5,
         brightness=rng.uniform(1 - 63 / 255, 1 + 63 / 255, views),
@@ -158,8 +160,8 @@ def test_torch_op_at_every_strength_on_every_image(op, size):
 def test_triton_op_on_every_image(op):
     images = sample_images(17, 31)
     strengths = np.random.default_rng(op).permutation(POLICY_STRENGTHS[op])
-    edits = single_op(op, np.resize(strengths, len(images)))
-    assert_matches_pillow(images, np.arange(len(images)), edits, "triton")
+    params = single_op(op, np.resize(strengths, len(images)))
+    assert_matches_pillow(images, np.arange(len(images)), params, "triton")
 
 
 @pytest.mark.slow
@@ -219,18 +221,18 @@ def test_whole_chains_at_other_sizes(backend, size):
     ops = np.append(rng.permutation(len(Op)), Op.NONE).reshape(-1, 2)
     if is_interpreted(backend) and size == (224, 224):
         ops = np.array([(Op.ROTATE, Op.EQUALIZE), (Op.SHEAR_Y, Op.CONTRAST)])
-    edits = random_edits(ops, *size)
+    params = random_edits(ops, *size)
     reach = np.array(size) // 3  # a longer shift would leave the smallest images all black
-    edits = replace(edits, shift=edits.shift.clip(-reach, reach))
-    assert_matches_pillow(sample_images(*size), np.arange(len(ops)) % 3, edits, backend)
+    params = replace(params, shift=params.shift.clip(-reach, reach))
+    assert_matches_pillow(sample_images(*size), np.arange(len(ops)) % 3, params, backend)
 
 
 @both_backends
 def test_batch_without_ops(backend):
-    edits = random_edits(np.zeros((8, 2), np.int64), 33, 47)
-    edits.shift[:2] = [(-100, 0), (0, 2**30)]
-    edits.cutout[2:5] = [(5, 5, 5, 9), (9, 9, 3, 3), (-(2**40), 3, 2**40, 6)]
-    assert_matches_pillow(sample_images(33, 47), np.arange(8) % 2, edits, backend)
+    params = random_edits(np.zeros((8, 2), np.int64), 33, 47)
+    params.shift[:2] = [(-100, 0), (0, 2**30)]
+    params.cutout[2:5] = [(5, 5, 5, 9), (9, 9, 3, 3), (-(2**40), 3, 2**40, 6)]
+    assert_matches_pillow(sample_images(33, 47), np.arange(8) % 2, params, backend)
 
 
 def test_torch_backend_splits_large_groups(monkeypatch):
@@ -255,16 +257,16 @@ def test_rows_beyond_two_gibibytes(backend):
     pixels = torch.empty((count, 32, 32, 3), dtype=torch.uint8, device=DEVICE)
     image = sample_images(32, 32)[:1]
     pixels[-1:] = torch.from_numpy(image)
-    edits = replace(no_edits(1), flip=np.ones(1, bool))
-    views = augment(pixels, np.array([count - 1]), edits, MEAN, STD, backend=backend)
+    params = replace(no_edits(1), flip=np.ones(1, bool))
+    views = augment(pixels, np.array([count - 1]), params, MEAN, STD, backend=backend)
     assert torch.equal(views.cpu(), normalised(image).flip(3))
 
 
 def test_torch_backend_reads_no_value_from_the_device():
     # A meta tensor has no values, so any attempt to read one raises.
     pixels = torch.empty((1, 8, 9, 3), dtype=torch.uint8, device="meta")
-    edits = random_edits(np.array([(op, op) for op in Op]), 8, 9)
-    views = augment(pixels, np.zeros(len(Op), np.int64), edits, MEAN, STD, backend="torch")
+    params = random_edits(np.array([(op, op) for op in Op]), 8, 9)
+    views = augment(pixels, np.zeros(len(Op), np.int64), params, MEAN, STD, backend="torch")
     assert views.shape == (len(Op), 3, 8, 9)
 
 
@@ -272,10 +274,10 @@ def test_torch_backend_reads_no_value_from_the_device():
 @both_backends
 def test_never_waits_for_the_gpu(backend):
     pixels = torch.tensor(sample_images(32, 32), device=DEVICE)
-    edits = random_edits(np.array([(op, op) for op in Op]), 32, 32)
+    params = random_edits(np.array([(op, op) for op in Op]), 32, 32)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        augment(pixels, np.zeros(len(Op), np.int64), edits, MEAN, STD, backend=backend)
+        augment(pixels, np.zeros(len(Op), np.int64), params, MEAN, STD, backend=backend)
     finally:
         torch.cuda.set_sync_debug_mode("default")
 
@@ -289,16 +291,16 @@ def test_never_waits_for_the_gpu(backend):
         ({"rows": np.array([2])}, "rows must lie"),
         ({"rows": np.array([-1])}, "rows must lie"),
         ({"rows": np.array([0.5])}, "rows must be integers"),
-        ({"edits": no_edits(2)}, "edits.shift must have shape"),
-        ({"edits": single_op(len(Op), [0])}, "edits.ops must hold"),
-        ({"edits": single_op(Op.ROTATE, [np.nan])}, "edits.strengths must be finite"),
-        ({"edits": single_op(Op.POSTERIZE, [4.5])}, "whole number of bits"),
+        ({"params": no_edits(2)}, "params.shift must have shape"),
+        ({"params": single_op(len(Op), [0])}, "params.ops must hold"),
+        ({"params": single_op(Op.ROTATE, [np.nan])}, "params.strengths must be finite"),
+        ({"params": single_op(Op.POSTERIZE, [4.5])}, "whole number of bits"),
         ({"mean": (0.5,)}, "three values"),
         ({"std": (1, 0, 1)}, "std positive"),
     ],
 )
 def test_bad_arguments_are_named(change, message):
     pixels = torch.zeros(2, 4, 4, 3, dtype=torch.uint8)
-    arguments = {"pixels": pixels, "rows": np.array([1]), "edits": None, "mean": MEAN, "std": STD}
+    arguments = {"pixels": pixels, "rows": np.array([1]), "params": None, "mean": MEAN, "std": STD}
     with pytest.raises(ValueError, match=message):
         augment(**arguments | change)

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from cpns.kernels import augment_plan, augment_triton
-from cpns.kernels.augment_check import check_augment_kernel
-from cpns.kernels.augment_torch import augment_torch
-from cpns.kernels.edits import Op
+from cpns.kernels.augment import op as augment_triton
+from cpns.kernels.augment import plan as augment_plan
+from cpns.kernels.augment.check import check_augment_kernel
+from cpns.kernels.augment.params import Op
+from cpns.kernels.augment.reference import augment_torch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

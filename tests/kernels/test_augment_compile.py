@@ -15,7 +15,7 @@ UNSAFE_INSTRUCTION = re.compile(r"fma|approx|full|\.nc\b|^(add|sub|mul)\.f(32|64
 
 
 def describe_compiled_kernel(sm, side):
-    from cpns.kernels.augment_triton import LAUNCH_OPTIONS, VALUES_PER_BLOCK, augment_kernel
+    from cpns.kernels.augment.op import LAUNCH_OPTIONS, VALUES_PER_BLOCK, augment_kernel
 
     arguments = {
         "pixels": torch.empty(1, dtype=torch.uint8),

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from cpns.kernels import backend as backend_module
-from cpns.kernels import cpns_api, cpns_loss
+from cpns.kernels import cpns_loss
 from cpns.kernels.backend import resolve_backend
-from cpns.kernels.cpns_check import check_cpns_kernel
+from cpns.kernels.cpns import api as cpns_api
+from cpns.kernels.cpns.check import check_cpns_kernel
 from cpns_oracle import (
     BACKENDS,
     DEVICE,
@@ -95,7 +96,7 @@ cpns_loss(*inputs, backend="triton")
 
 @needs_triton
 def test_four_launches_forward_and_four_backward():
-    from cpns.kernels.cpns_op import cpns_backward_kernel, cpns_forward_kernel
+    from cpns.kernels.cpns.op import cpns_backward_kernel, cpns_forward_kernel
 
     kernel_type = type(cpns_forward_kernel)
     batch = make_batch()

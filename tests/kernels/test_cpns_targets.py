@@ -28,7 +28,7 @@ PHASES_WITH_PRODUCTS = (
 
 def record_launches(case):
     """Return the (kernel, arguments) of each launch in one forward and backward pass, running none."""
-    from cpns.kernels import cpns_op
+    from cpns.kernels.cpns import op as cpns_op
 
     num_rows, width, num_intra, num_classes, dtype, settings = CASES[case]
     features = torch.zeros(num_rows, width, dtype=dtype, requires_grad=True)
@@ -51,7 +51,7 @@ def record_launches(case):
 
 
 def describe_builds(sm, cases):
-    from cpns.kernels.cpns_op import LAUNCH_OPTIONS
+    from cpns.kernels.cpns.op import LAUNCH_OPTIONS
 
     builds = {}
     for case in cases:

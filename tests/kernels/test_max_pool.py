@@ -6,7 +6,9 @@ import torch
 from torch.nn import functional as F
 
 from compile_targets import SHARED_MEMORY_LIMIT, compile_for, resource_usage, run_without_interpreter
-from cpns.kernels.max_pool import pool_stems
+from cpns.kernels.max_pool import op
+from cpns.kernels.max_pool.api import pool_stems
+from cpns.kernels.max_pool.check import check_pool_kernel
 from cpns_oracle import BACKENDS, DEVICE
 
 
@@ -27,7 +29,7 @@ def test_each_stem_gets_what_its_own_layers_would_give(backend, seed):
 
 
 def describe_build(sm):
-    from cpns.kernels.max_pool_triton import PIXELS_PER_PROGRAM, pool_stems_kernel
+    from cpns.kernels.max_pool.op import PIXELS_PER_PROGRAM, pool_stems_kernel
 
     arguments = dict.fromkeys(("maps", "bias", "output"), torch.empty(8, dtype=torch.bfloat16))
     arguments |= {"pixels": 3136, "H": 112, "W": 112, "stems": 4, "C": 64, "BLOCK_CHANNELS": 64}
@@ -44,3 +46,12 @@ def test_it_compiles_for_every_gpu_and_reads_sixteen_bytes_at_once():
 
 if __name__ == "__main__":
     print(json.dumps([describe_build(sm) for sm in SHARED_MEMORY_LIMIT]))
+
+
+def test_the_start_up_check_passes_and_notices_swapped_stems(monkeypatch):
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    check_pool_kernel(device, torch.float16)
+    right = op.pool_stems_triton
+    monkeypatch.setattr(op, "pool_stems_triton", lambda *given: right(*given).flip(0))
+    with pytest.raises(RuntimeError, match="disagrees"):
+        check_pool_kernel(device, torch.float16)

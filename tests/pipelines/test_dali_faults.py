@@ -8,11 +8,13 @@ import pytest
 import torch
 from PIL import Image
 
-from cpns.pipelines import dali_samples, screening
-from cpns.pipelines.errors import UserError
+from cpns.configs.errors import UserError
+from cpns.pipelines.augment.policy import Policy
+from cpns.pipelines.datasets import screening
 from cpns.pipelines.index import ImageSet
-from cpns.pipelines.loader import Request, open_loader
-from cpns.pipelines.policy import Policy
+from cpns.pipelines.loaders import dali_samples
+from cpns.pipelines.loaders.choice import open_loader
+from cpns.pipelines.plan import Request
 
 pytest.importorskip("nvidia.dali")
 POLICY = Policy(16, "resized", 0, True, 0, "none", 0, (0.5,) * 3, (0.25,) * 3)

@@ -13,9 +13,9 @@ import torchvision.datasets.cifar as torchvision_cifar
 from PIL import Image
 from scipy.io import savemat
 
-from cpns.pipelines import imagenet
-from cpns.pipelines.datasets import load_dataset
-from cpns.pipelines.errors import UserError
+from cpns.configs.errors import UserError
+from cpns.pipelines.datasets import imagenet
+from cpns.pipelines.datasets.base import load_dataset
 
 WNIDS = [f"n{number:08d}" for number in range(1000)]
 SUBSET = sorted(WNIDS[rank] for rank in np.random.RandomState(1993).permutation(1000)[:100])

@@ -6,27 +6,29 @@ import torch
 from scipy import stats
 from torchvision.transforms import RandomResizedCrop
 
-from cpns.kernels.edits import Op
-from cpns.pipelines.autoaugment import SUB_POLICIES, strength
-from cpns.pipelines.draws import draw_crop_boxes, draw_edits
-from cpns.pipelines.errors import UserError
-from cpns.pipelines.policy import Policy
+from cpns.configs.errors import UserError
+from cpns.kernels.augment.params import Op
+from cpns.pipelines.augment.autoaugment import SUB_POLICIES, strength
+from cpns.pipelines.augment.draws import draw_crop_boxes, draw_params
+from cpns.pipelines.augment.policy import Policy
 
 STRONG = Policy(32, "pad", 4, True, 63 / 255, "cifar10", 16, (0.5,) * 3, (0.25,) * 3)
 SEEDS = np.arange(100_000, dtype=np.uint64)  # consecutive seeds are the hardest for a hash
 
 
 def test_shifts_flips_brightness_and_cutout_are_uniform_and_independent():
-    edits = draw_edits(STRONG, SEEDS)
-    cells = np.bincount((edits.shift[:, 0] + 4) * 9 + edits.shift[:, 1] + 4)
+    params = draw_params(STRONG, SEEDS)
+    cells = np.bincount((params.shift[:, 0] + 4) * 9 + params.shift[:, 1] + 4)
     assert len(cells) == 81 and stats.chisquare(cells).pvalue > 1e-3
-    assert edits.flip.mean() == pytest.approx(0.5, abs=0.01)
-    assert stats.kstest(edits.brightness, "uniform", (1 - 63 / 255, 2 * 63 / 255)).pvalue > 1e-3
-    for spans in (edits.cutout[:, [0, 2]], edits.cutout[:, [1, 3]]):
+    assert params.flip.mean() == pytest.approx(0.5, abs=0.01)
+    assert stats.kstest(params.brightness, "uniform", (1 - 63 / 255, 2 * 63 / 255)).pvalue > 1e-3
+    for spans in (params.cutout[:, [0, 2]], params.cutout[:, [1, 3]]):
         found, counts = np.unique(spans, axis=0, return_counts=True)
         assert found.tolist() == [[max(centre - 8, 0), min(centre + 8, 32)] for centre in range(32)]
         assert stats.chisquare(counts).pvalue > 1e-3
-    draws = np.column_stack([edits.shift, edits.flip, edits.brightness, edits.cutout[:, :2], edits.ops[:, 0]])
+    draws = np.column_stack(
+        [params.shift, params.flip, params.brightness, params.cutout[:, :2], params.ops[:, 0]]
+    )
     with_next_view = np.hstack([draws[:-1], draws[1:]])
     assert np.abs(np.corrcoef(with_next_view.T) - np.eye(14)).max() < 0.015
 
@@ -37,11 +39,11 @@ def test_autoaugment_applies_each_operation_with_its_probability_and_a_fair_sign
     expected = np.zeros((len(Op), len(Op)))
     for (first, p, _), (second, q, _) in SUB_POLICIES[name]:
         expected[np.ix_([first, Op.NONE], [second, Op.NONE])] += np.outer([p, 1 - p], [q, 1 - q]) / 25
-    edits = draw_edits(replace(STRONG, autoaugment=name), SEEDS)
+    params = draw_params(replace(STRONG, autoaugment=name), SEEDS)
     found = np.zeros_like(expected)
-    np.add.at(found, tuple(edits.ops.T), 1 / len(SEEDS))
+    np.add.at(found, tuple(params.ops.T), 1 / len(SEEDS))
     np.testing.assert_allclose(found, expected, atol=0.004)
-    assert (edits.strengths[edits.ops == Op.ROTATE] > 0).mean() == pytest.approx(0.5, abs=0.03)
+    assert (params.strengths[params.ops == Op.ROTATE] > 0).mean() == pytest.approx(0.5, abs=0.03)
 
 
 def test_levels_map_to_the_published_strengths():
@@ -52,7 +54,7 @@ def test_levels_map_to_the_published_strengths():
 
 def test_a_view_depends_on_its_seed_and_not_on_its_batch():
     seeds = np.array([2**64 - 1, 0, 7, 2**63], np.uint64)
-    together, alone = draw_edits(STRONG, seeds), draw_edits(STRONG, seeds[2:3])
+    together, alone = draw_params(STRONG, seeds), draw_params(STRONG, seeds[2:3])
     for field in fields(together):
         if field.name != "fill":  # the policy's, not a draw
             np.testing.assert_array_equal(getattr(together, field.name)[2:3], getattr(alone, field.name))
@@ -60,9 +62,9 @@ def test_a_view_depends_on_its_seed_and_not_on_its_batch():
 
 def test_augmentations_that_are_off_do_nothing():
     off = replace(STRONG, crop="resized", flip=False, brightness=0, autoaugment="none", cutout=0)
-    edits = draw_edits(off, SEEDS[:100])
-    assert not (edits.shift.any() or edits.flip.any() or edits.ops.any())
-    assert (edits.brightness == 1).all() and (edits.cutout[:, :2] == edits.cutout[:, 2:]).all()
+    params = draw_params(off, SEEDS[:100])
+    assert not (params.shift.any() or params.flip.any() or params.ops.any())
+    assert (params.brightness == 1).all() and (params.cutout[:, :2] == params.cutout[:, 2:]).all()
 
 
 @pytest.mark.parametrize(

@@ -18,16 +18,17 @@ import torch
 from PIL import ExifTags, Image, ImageFile
 from torchvision import transforms
 
-from cpns.pipelines.dali_samples import plain_jpeg_shape, read_sample
-from cpns.pipelines.datasets import load_dataset
+from cpns.configs.errors import UserError
+from cpns.pipelines.augment.draws import draw_crop_boxes
+from cpns.pipelines.augment.pillow_views import evaluation_tensor
+from cpns.pipelines.augment.policy import Policy
+from cpns.pipelines.datasets.base import load_dataset
 from cpns.pipelines.decode import decode
-from cpns.pipelines.draws import draw_crop_boxes
-from cpns.pipelines.errors import UserError
 from cpns.pipelines.index import ImageSet
-from cpns.pipelines.loader import Request, choose_loader, open_loader
-from cpns.pipelines.loader_check import check_loader
-from cpns.pipelines.pillow_views import evaluation_tensor
-from cpns.pipelines.policy import Policy
+from cpns.pipelines.loaders.check import check_loader
+from cpns.pipelines.loaders.choice import choose_loader, open_loader
+from cpns.pipelines.loaders.dali_samples import plain_jpeg_shape, read_sample
+from cpns.pipelines.plan import Request
 from cpns.pipelines.reading import READERS
 from photos import photos as full_size_photos
 
@@ -175,8 +176,10 @@ def test_dali_reads_a_file_once_for_both_views_and_decodes_plain_jpegs_itself(ph
         reads.append(path)
         return Path(path).read_bytes()
 
-    monkeypatch.setattr("cpns.pipelines.dali_samples.read_file", read_file)
-    monkeypatch.setattr("cpns.pipelines.dali_samples.load_picture", lambda *_: pytest.fail("Pillow decoded"))
+    monkeypatch.setattr("cpns.pipelines.loaders.dali_samples.read_file", read_file)
+    monkeypatch.setattr(
+        "cpns.pipelines.loaders.dali_samples.load_picture", lambda *_: pytest.fail("Pillow decoded")
+    )
     load("dali", RESIZED, photos, [request(range(6), views=2)])
     assert sorted(reads) == photos.paths
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cpns.pipelines import own_images
-from cpns.pipelines.datasets import load_dataset
-from cpns.pipelines.errors import UserError
-from cpns.pipelines.folders import find_images
-from cpns.pipelines.own_images import load_folder
+from cpns.configs.errors import UserError
+from cpns.pipelines.datasets import own_images
+from cpns.pipelines.datasets.base import load_dataset
+from cpns.pipelines.datasets.folders import find_images
+from cpns.pipelines.datasets.own_images import load_folder
 from cpns.pipelines.scenario import build_scenario, class_order, split_into_tasks
 
 COMPOSED, DECOMPOSED = "caf\u00e9", "cafe\u0301"

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from cpns.pipelines.errors import UserError
+from cpns.configs.errors import UserError
 from cpns.pipelines.index import Dataset, ImageSet
 from cpns.pipelines.scenario import build_scenario, class_order, split_into_tasks
 

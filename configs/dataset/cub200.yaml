@@ -1,3 +1,0 @@
-# @package _global_
-defaults: [imagenet100, _self_]
-data: {dataset: cub200}

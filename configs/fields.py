@@ -1,0 +1,76 @@
+"""How a setting is declared: its type, default, checks and role stand in one line of a dataclass."""
+
+import math
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from dataclasses import dataclass, field, fields
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from cpns.configs.errors import UserError
+
+
+class Rule(NamedTuple):
+    """It holds for each item of a list, and never applies to None."""
+
+    wanted: str
+    holds: Callable[[Any], bool]
+
+
+POSITIVE = Rule("above 0", lambda value: value > 0)
+NOT_NEGATIVE = Rule("0 or more", lambda value: value >= 0)
+BELOW_ONE = Rule("at least 0 and below 1", lambda value: 0 <= value < 1)
+_FINITE = Rule("finite", lambda value: not isinstance(value, float) or math.isfinite(value))
+
+
+def one_of(*choices: Any) -> Rule:
+    return Rule("one of " + ", ".join(str(choice).lower() for choice in choices), choices.__contains__)
+
+
+class Role(Enum):
+    LEARNING = auto()  # decides what is learnt, so a run cannot go on with another value
+    COMPUTING = auto()  # changes rounding only
+    WATCHING = auto()  # how long a run is and how it is watched, which leaves its default folder as it is
+
+
+class Traits(NamedTuple):
+    rules: tuple[Rule, ...] = ()
+    role: Role | None = None  # None: that of the section
+    path: bool = False  # a file's name, which needs no quotes
+    later: bool = False  # the first release lacked it, so it names a folder only if the command sets it
+
+
+def setting(default: Any, *rules: Rule, **traits: Any) -> Any:
+    return field(default_factory=lambda: deepcopy(default), metadata={"traits": Traits(rules, **traits)})
+
+
+@dataclass
+class Settings:
+    def check(self) -> None:
+        """Raise a UserError for what no rule on a single value can say. Those rules have been met."""
+
+    def walk(self, prefix: str = "", role: Role = Role.LEARNING) -> Iterator[tuple[str, Any, Traits]]:
+        """Every setting by its dotted name, and after those of a section, the section itself."""
+        for each in fields(self):
+            value, traits = getattr(self, each.name), each.metadata.get("traits", Traits())
+            if isinstance(value, Settings):
+                yield from value.walk(f"{prefix}{each.name}.", traits.role or role)
+            yield prefix + each.name, value, traits._replace(role=traits.role or role)
+
+    def validate(self) -> None:
+        for key, value, traits in self.walk():
+            if isinstance(value, Settings):
+                value.check()
+            items = [item for item in (value if isinstance(value, list) else [value]) if item is not None]
+            for rule in (_FINITE, *traits.rules):
+                if not all(map(rule.holds, items)):
+                    raise UserError(f"{key} is {value!r}, and must be {rule.wanted}.")
+        self.check()
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested dicts as one, by dotted name."""
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat

@@ -1,2 +1,0 @@
-# @package _global_
-plugin: {intra_epochs: 3, projector: {epochs: 1}}

@@ -1,2 +1,0 @@
-defaults: [/schema/none@_here_, _self_]
-name: none

@@ -1,0 +1,1 @@
+"""Tables and figures from stored runs. Nothing here imports PyTorch."""

@@ -1,0 +1,149 @@
+"""The figures of a report that come from results.json."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
+
+from cpns.engine.analysis.names import shorten
+from cpns.engine.analysis.report.labels import method_title
+from cpns.engine.analysis.report.rows import Row, Spread, group_by, mean_and_deviation, row_numbers
+from cpns.engine.analysis.report.sweeps import Sweep
+from cpns.engine.analysis.table import printable
+
+WIDTH = 10  # inches
+_MARKERS = "osD^vP<X>*"
+_MOST_CURVES = 7
+_MOST_NUMBERED_CELLS = 12
+
+
+def wrap(text: str, width: int = 120) -> str:
+    return textwrap.fill(printable(text), width)
+
+
+def accuracy_curves(rows: Sequence[Row]) -> Iterator[Figure]:
+    """Rows of one dataset and split share a figure, a few at a time, each time beside the first of them."""
+
+    def benchmark(row: Row) -> list[Any]:
+        keys = ("data.dataset", "data.validation", "scenario.base", "scenario.increment")
+        return [row.first.settings[key] for key in keys]
+
+    for reference, *others in group_by(rows, benchmark):
+        figures = max(1, -(-len(others) // (_MOST_CURVES - 1)))
+        for part in np.array_split(np.arange(len(others)), figures):
+            yield _curves([reference, *(others[index] for index in part)])
+
+
+def _curves(rows: Sequence[Row]) -> Figure:
+    labels = [wrap(row.title, 75) for row in rows]
+    lines = sum(label.count("\n") + 1 for label in labels)
+    figure = Figure((WIDTH, 3.7 + 0.1 * lines))
+    panels = figure.subplots(1, min(2, len(rows)), squeeze=False)[0]
+    reference = dict(zip(rows[0].first.classes_seen, _accuracy(rows[0])[0], strict=True))
+    for index, (row, label) in enumerate(zip(rows, labels, strict=True)):
+        seen, (mean, deviation) = row.first.classes_seen, _accuracy(row)
+        colour = f"C{index - 1}" if index else "0.2"
+        offsets = [np.zeros(len(seen)), np.array([reference.get(classes, np.nan) for classes in seen])]
+        for axes, offset in zip(panels, offsets, strict=False):
+            line, style = mean - offset, "-" if row.finished else ":"
+            axes.plot(seen, line, style, color=colour, marker=_MARKERS[index], label=label)
+            if deviation is not None:
+                axes.fill_between(seen, line - deviation, line + deviation, color=colour, alpha=0.12, lw=0)
+    names = ["Accuracy (%)", f"Difference from row {rows[0].number} (points)"]
+    for axes, name in zip(panels, names, strict=False):
+        axes.set(xlabel="Classes seen", ylabel=name)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    first = rows[0].first
+    figure.suptitle(f"{first.settings['data.dataset']}, {first.results['evaluated_on']} images")
+    figure.legend(handles=panels[0].lines, loc="outside lower center", ncols=2, fontsize=8)
+    return figure
+
+
+def _accuracy(row: Row) -> Spread:
+    return mean_and_deviation([run.results["accuracy"] for run in row.runs])
+
+
+def accuracy_against_time(rows: Sequence[Row]) -> Figure:
+    """Points carry their row's number, since twenty colours cannot be told apart."""
+    labels = [wrap(row.title, 60) for row in rows]
+    lines = sum(label.count("\n") + 1 for label in labels)
+    figure = Figure((WIDTH, max(3.8, 0.6 + 0.2 * lines)))
+    axes = figure.subplots()
+    for index, (row, label) in enumerate(zip(rows, labels, strict=True)):
+        points = [(run.results["seconds"] / 60, run.results["avg"]) for run in row.runs]
+        (minutes, avg), deviation = mean_and_deviation(points)
+        colour, marker = f"C{index % 10}", _MARKERS[index // 10 % len(_MARKERS)]
+        if deviation is not None:
+            axes.errorbar(minutes, avg, deviation[1], deviation[0], color=colour, alpha=0.4, lw=1)
+        axes.plot(minutes, avg, marker, color=colour, markersize=6, label=label)
+        axes.annotate(str(row.number), (minutes, avg), (4, 3), textcoords="offset points", fontsize=8)
+    hardware = dict.fromkeys(run.hardware for row in rows for run in row.runs)
+    where = next(iter(hardware)) if len(hardware) == 1 else "Mixed hardware: the times cannot be compared"
+    axes.set(xlabel="Training time (minutes)", ylabel="Avg (%)", title=where)
+    axes.margins(0.08)
+    figure.legend(loc="outside right upper", fontsize=8)
+    return figure
+
+
+def sweep_chart(sweep: Sweep) -> Figure:
+    """The values are spaced evenly: a sweep is often geometric, yet includes 0."""
+    figure = Figure((WIDTH / 2, 3))
+    ticks = [printable(shorten(value, 16)) for value in sweep.values]
+    crowded = len(ticks) * max(map(len, ticks)) > 24
+    for axes, field in zip(figure.subplots(1, 2), ("avg", "last"), strict=True):
+        spreads = [mean_and_deviation([run.results[field] for run in row.runs]) for row in sweep.rows]
+        errors = [np.nan if deviation is None else deviation for _, deviation in spreads]
+        style = "o-" if sweep.is_numeric else "o"
+        axes.errorbar(range(len(ticks)), [mean for mean, _ in spreads], errors, fmt=style, capsize=3)
+        axes.set_xticks(range(len(ticks)), ticks, rotation=40 * crowded, ha="right" if crowded else "center")
+        axes.set(xlabel=sweep.setting, ylabel=f"{field.title()} (%)", xlim=(-0.4, len(ticks) - 0.6))
+    figure.suptitle(wrap(f"{method_title(sweep.rows[0].first)} ({row_numbers(sweep.rows)})", 60))
+    return figure
+
+
+def task_matrices(row: Row) -> Figure:
+    """The accuracy on each task over time and, where the runs store it, the final confusion between tasks."""
+    tasks = len(row.first.classes_seen)
+    squares = [
+        [scores + [np.nan] * (tasks - len(scores)) for scores in run.results["matrix"]] for run in row.runs
+    ]
+    confusion = row.spread("confusion")
+    figure = Figure((WIDTH if confusion else 0.55 * WIDTH, 4.4))
+    panels = figure.subplots(1, 2 if confusion else 1, squeeze=False)[0]
+    _heatmap(panels[0], np.mean(squares, axis=0), "Blues")
+    panels[0].set(title="Accuracy (%)", xlabel="On task", ylabel="After task")
+    if confusion:
+        _heatmap(panels[1], confusion[0], "Oranges")
+        panels[1].set(
+            title="Where each task's images go in the end (%)", xlabel="Predicted task", ylabel="True task"
+        )
+        if tasks <= _MOST_NUMBERED_CELLS:
+            names = [printable(shorten(", ".join(classes), 24)) for classes in row.first.task_classes]
+            panels[1].set_yticks(
+                range(1, tasks + 1), [f"{name}  {task}" for task, name in enumerate(names, 1)]
+            )
+    figure.suptitle(wrap(row.title, 120 if confusion else 65))
+    return figure
+
+
+def _heatmap(axes: Axes, percents: NDArray[np.float64], colours: str) -> None:
+    tasks = len(percents)
+    extent = (0.5, tasks + 0.5, tasks + 0.5, 0.5)
+    image = axes.imshow(
+        percents, colours, vmin=0, vmax=100, extent=extent, aspect="auto", interpolation="none"
+    )
+    axes.grid(False)
+    if tasks > _MOST_NUMBERED_CELLS:
+        axes.figure.colorbar(image, ax=axes)
+        return
+    axes.set(xticks=range(1, tasks + 1), yticks=range(1, tasks + 1))
+    for (line, column), value in np.ndenumerate(percents):
+        if not np.isnan(value):
+            colour = "white" if value > 60 else "black"
+            place = (column + 1, line + 1)
+            axes.text(*place, f"{value:.0f}", ha="center", va="center", color=colour, size=8, in_layout=False)

@@ -1,0 +1,127 @@
+"""What a reader must know before comparing a report's rows."""
+
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+
+from cpns.configs.schema import TIMM_PREFIX
+from cpns.engine.analysis.report.labels import show, title
+from cpns.engine.analysis.report.published import published_for
+from cpns.engine.analysis.report.rows import Row, group_by, row_numbers
+from cpns.engine.analysis.report.runs import Run
+
+Facts = dict[str, str]  # by setting; a fact in plain words has the key ""
+_LONGEST_DETAIL = 280
+# Settings that only one kind of backbone reads.
+_READ_BY = {
+    "model.stem": "resnet18",
+    "model.widths": "convnet",
+    "model.strides": "convnet",
+    "model.pretrained": TIMM_PREFIX,
+}
+
+
+def cautions(rows: Sequence[Row], runs: Sequence[Run]) -> list[str]:
+    finished = [row for row in rows if row.finished]
+    aspects: list[tuple[str, Sequence[Row], Callable[[Run], Facts]]] = [
+        ("dataset or split", rows, _benchmark),
+        ("the tasks learnt", finished, _tasks),
+        ("the images that they are scored on", rows, _scored_on),
+        ("backbone", rows, _backbone),
+        ("augmentation", rows, _augmentation),
+        ("memory", rows, _memory),
+        ("prediction rule", rows, lambda run: {"": run.results["rule"]}),
+        ("hardware, so their times cannot be compared", rows, lambda run: {"": run.hardware}),
+    ]
+    notes = [note for aspect in aspects for note in _difference(*aspect)]
+    return [*notes, *_other_classes(finished), *_incomplete(rows, runs), *_reconstructions(rows)]
+
+
+def credits(rows: Sequence[Row]) -> list[str]:
+    cited = [(found.credit, row) for row in rows if (found := published_for(row.first))]
+    return [
+        f"The published figures of {row_numbers(row for _, row in group)} are from {group[0][0]}."
+        for group in group_by(cited, lambda pair: pair[0])
+    ]
+
+
+def _difference(aspect: str, rows: Sequence[Row], describe: Callable[[Run], Facts]) -> Iterator[str]:
+    groups = group_by(((describe(run), row) for row in rows for run in row.runs), lambda pair: pair[0])
+    if len(groups) < 2:
+        return
+    variants, where = [group[0][0] for group in groups], [row_numbers(row for _, row in g) for g in groups]
+    all_keys = dict.fromkeys(key for facts in variants for key in facts)
+    keys = [key for key in all_keys if len({facts.get(key) for facts in variants}) > 1]
+    values = [
+        ", ".join(f"{key}={facts[key]}" if key else facts[key] for key in keys if key in facts) or "not set"
+        for facts in variants
+    ]
+    detail = "; ".join(f"{value} ({numbers})" for value, numbers in zip(values, where, strict=True))
+    if len(detail) > _LONGEST_DETAIL and all(keys):  # the table of settings has the values
+        detail = f"{' against '.join(where)} ({', '.join(keys)})"
+    yield f"The runs differ in {aspect}: {detail}."
+
+
+def _section(run: Run, *prefixes: str) -> Facts:
+    return {key: show(value) for key, value in run.settings.items() if key.startswith(prefixes)}
+
+
+def _benchmark(run: Run) -> Facts:
+    facts = _section(run, "data.dataset", "data.image_size", "scenario.")
+    if classes := run.settings["scenario.classes"]:  # too long to spell out
+        digest = zlib.crc32(ascii(classes).encode()) % 16**4
+        facts["scenario.classes"] = f"{len(classes)} names (list {digest:04x})"
+    return facts
+
+
+def _tasks(run: Run) -> Facts:
+    return {"tasks": str(len(run.classes_seen)), "classes": str(run.classes_seen[-1])}
+
+
+def _scored_on(run: Run) -> Facts:
+    held_out = run.settings["data.validation"]
+    if run.results.get("inherited_tasks"):
+        return {"": "for the old classes, the few that the earlier run kept"}
+    return {"": f"validation, {100 * held_out:g} % of the training set" if held_out else "the test set"}
+
+
+def _backbone(run: Run) -> Facts:
+    facts = _section(run, "model.")
+    return {key: facts[key] for key in facts if facts["model.backbone"].startswith(_READ_BY.get(key, ""))}
+
+
+def _augmentation(run: Run) -> Facts:
+    unused = () if run.settings["augment.strong"] else ("augment.autoaugment", "augment.cutout")
+    return {key: value for key, value in _section(run, "augment.").items() if key not in unused}
+
+
+def _memory(run: Run) -> Facts:
+    if "nme" not in run.rules:  # whatever the settings say, the method keeps no exemplars
+        return {"": "no exemplars"}
+    return {key: value for key, value in _section(run, "memory.").items() if value != "null"}
+
+
+def _other_classes(rows: Sequence[Row]) -> Iterator[str]:
+    """Two folders of a user's images give the same recipe, and only the class names tell them apart."""
+    for alike in group_by(rows, lambda row: (_benchmark(row.first), _tasks(row.first))):
+        groups = group_by(alike, lambda row: row.first.results["classes"])
+        if len(groups) > 1:
+            yield f"The runs differ in their classes: {' against '.join(map(row_numbers, groups))}."
+
+
+def _incomplete(rows: Sequence[Row], runs: Sequence[Run]) -> Iterator[str]:
+    if unfinished := [row for row in rows if not row.finished]:
+        yield (
+            f"Unfinished: {row_numbers(unfinished)}. The figures cover the tasks done so far, "
+            "so they cannot be compared with a finished run's."
+        )
+    if waiting := [run.name for run in runs if not run.results]:
+        yield f"No task has ended yet in {', '.join(waiting)}."
+
+
+def _reconstructions(rows: Sequence[Row]) -> Iterator[str]:
+    uses = [(part, row) for row in rows for part in row.first.results.get("reconstructed", [])]
+    for group in group_by(uses, lambda use: use[0]):
+        yield (
+            f"{title(group[0][0])} is our reconstruction, and may differ from what its authors ran "
+            f"({row_numbers(row for _, row in group)})."
+        )

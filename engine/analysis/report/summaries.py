@@ -1,0 +1,79 @@
+"""The tables of a report."""
+
+from collections.abc import Sequence
+
+from cpns.engine.analysis.report.labels import differing_settings, method_title, show
+from cpns.engine.analysis.report.published import published_for
+from cpns.engine.analysis.report.rows import Row, group_by, row_numbers
+from cpns.engine.analysis.report.runs import Run
+from cpns.engine.analysis.table import Cell, Measured, Table
+
+_METRICS = {"last": "Last", "avg": "Avg", "forgetting": "Forgetting", "base_forgetting": "Base forgetting"}
+
+
+def results_table(rows: Sequence[Row], notes: Sequence[str]) -> Table:
+    records = []
+    for row in rows:
+        published = published_for(row.first)
+        figures = published.figures if published else {}
+        record: dict[str, Cell] = {"Row": row.number, "Recipe": row.label, "Seeds": len(row.runs)}
+        for field, name in _METRICS.items():
+            record |= {name: measured(row, field), f"Published {name}": figures.get(field)}
+        records.append(record | {"Minutes": measured(row, "seconds", unit=60)})
+    return Table("results", "Results", records, notes)
+
+
+def rules_table(rows: Sequence[Row]) -> Table:
+    rules = dict.fromkeys(rule for row in rows for rule in row.first.rules)
+    records: list[dict[str, Cell]] = [
+        {"Row": row.number, "Recipe": row.label, "Reported": row.first.results["rule"]}
+        | {
+            f"{_METRICS[field]}, {rule}": measured(row, field, rule)
+            for rule in rules
+            for field in ("last", "avg")
+        }
+        for row in rows
+    ]
+    return Table("rules", "By prediction rule", records)
+
+
+def settings_table(rows: Sequence[Row]) -> Table:
+    records = []
+    for key in differing_settings([row.first for row in rows]):
+        values = [(show(row.first.settings[key]), row) for row in rows if key in row.first.settings]
+        for group in group_by(values, lambda pair: pair[0]):
+            records.append({"Setting": key, "Value": group[0][0], "In": row_numbers(row for _, row in group)})
+    return Table("settings", "Settings that differ", records)
+
+
+def runs_table(rows: Sequence[Row], runs: Sequence[Run]) -> Table:
+    numbered: list[tuple[int | None, Run]] = [(row.number, run) for row in rows for run in row.runs]
+    records: list[dict[str, Cell]] = []
+    for number, run in numbered + [(None, run) for run in runs if not run.results]:
+        results = run.results
+        state = "finished" if results.get("finished") else "unfinished" if results else "no results yet"
+        records.append(
+            {"Row": number, "Folder": run.name, "Method": method_title(run), "Seed": run.seed, "State": state}
+            | {"Tasks": len(results.get("accuracy", []))}
+            | {"Last": results.get("last"), "Avg": results.get("avg")}
+            | {"Minutes": results["seconds"] / 60 if results else None}
+            | {"Hardware": run.hardware if results else None}
+        )
+    return Table("runs", "Runs", records)
+
+
+def classes_table(rows: Sequence[Row]) -> Table:
+    tasks = [(task, names, row) for row in rows for task, names in enumerate(row.first.task_classes, 1)]
+    records: list[dict[str, Cell]] = [
+        {"Task": group[0][0], "Classes": ", ".join(group[0][1]), "In": row_numbers(row for *_, row in group)}
+        for group in group_by(tasks, lambda entry: entry[:2])
+    ]
+    return Table("classes", "Classes of each task", records)
+
+
+def measured(row: Row, field: str, rule: str | None = None, unit: float = 1) -> Measured | None:
+    spread = row.spread(field, rule)
+    if spread is None:
+        return None
+    mean, deviation = spread
+    return Measured(float(mean) / unit, None if deviation is None else float(deviation) / unit)

@@ -1,0 +1,53 @@
+"""What the commands that train do, each as one call. It is not public."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from cpns.configs.compose import by_key
+from cpns.configs.errors import UserError
+from cpns.configs.fields import Role
+from cpns.configs.schema import Config, keys_where
+from cpns.configs.stored import restore_config
+from cpns.engine.runtime.ranks import join_ranks
+from cpns.engine.storage.run_folder import RunFolder
+from cpns.engine.training.extension import extend, extension_config
+from cpns.engine.training.run import run
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Returns what `results.json` then holds."""
+    if config.data.root:  # so that the run can be resumed from any working folder
+        config.data.root = str(Path(config.data.root).expanduser().absolute())
+    with join_ranks(config.runtime.device) as ranks:
+        return run(config, ranks)
+
+
+def resume(folder: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    may_change = (keys_where(role=Role.COMPUTING) | keys_where(role=Role.WATCHING)) - {"run.dir"}
+    record = RunFolder(folder)
+    config = restore_config(record.read_config(), overrides)
+    for key in by_key(overrides).keys() - may_change:
+        raise UserError(
+            f"{key} cannot change inside a run. These can: runtime, runtime.*, "
+            f"{', '.join(sorted(key for key in may_change if '.' in key and not key.startswith('runtime')))}."
+        )
+    config.run.dir = str(record.path)
+    if not config.run.source:
+        if (checkpoint := record.read_checkpoint()) and checkpoint["inherited_tasks"]:
+            raise UserError(f"`cpns add` began {folder} from another run. Name that one with run.source=RUN.")
+        del checkpoint  # as large as the model
+        return train(config)
+    try:
+        return extend(config)[0]
+    except UserError as error:
+        if not RunFolder(config.run.source).kept_images.exists():
+            error.add_note("That is the run that `cpns add` began from. If it has moved, set run.source=RUN.")
+        raise
+
+
+def add(
+    source: Path, data: Path, out: Path, overrides: Sequence[str] = ()
+) -> tuple[dict[str, Any], list[int]]:
+    """Returns the results, and each task's number of held-out images."""
+    return extend(extension_config(source, data, out, overrides))

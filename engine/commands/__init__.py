@@ -1,0 +1,1 @@
+"""One file for each command: arguments in, one call, text out."""

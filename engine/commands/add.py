@@ -1,0 +1,31 @@
+"""`cpns add`."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from cpns.engine import api
+from cpns.engine.commands.status import is_main
+from cpns.engine.training.progress import log_time
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="cpns add", description="Learn more classes from a finished run.")
+    parser.add_argument("run", type=Path, metavar="RUN")
+    parser.add_argument(
+        "--data", required=True, type=Path, metavar="FOLDER", help="a subfolder for each class"
+    )
+    parser.add_argument("--out", required=True, type=Path, metavar="NEW_RUN")
+    parser.add_argument("settings", nargs="*", metavar="key=value", help="as for `cpns train`")
+    options = parser.parse_intermixed_args(arguments)
+    results, images = api.add(options.run, options.data, options.out, options.settings)
+    log_time(results)
+    if is_main():
+        old = results["inherited_tasks"]
+        for name, tasks in (("Old", slice(old)), ("New", slice(old, None))):
+            percent = np.average(results["matrix"][-1][tasks], weights=images[tasks])
+            classes = sum(results["task_sizes"][tasks])
+            print(f"{name} classes ({classes}): {percent:.1f} % of {sum(images[tasks])} held-out images")
+        print(f"The new run is in {options.out.expanduser()}")

@@ -1,0 +1,23 @@
+"""`cpns cka`."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from cpns.engine.analysis.cka import write_cka
+from cpns.engine.analysis.table import printable
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="cpns cka", description="Linear CKA between a run's extractors.")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR")
+    parser.add_argument("--data", type=Path, metavar="FOLDER", help="images to use in place of the test set")
+    parser.add_argument("--images", type=int, default=1024, help="how many to draw (default: %(default)s)")
+    parser.add_argument("--batch-size", type=int, default=64)
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    parser.add_argument("--vector", choices=["pdf", "svg"], help="write the figures in this format too")
+    options = parser.parse_intermixed_args(arguments)
+    for name, means in write_cka(**vars(options)).items():
+        print(f"{name}, by layer:", *(f"{mean:.3f}" for mean in means))
+    print(printable(f"The figure is {options.out / 'cka.png'}"))

@@ -1,0 +1,23 @@
+"""`cpns gradcam`."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from cpns.engine.analysis.gradcam import write_gradcam
+from cpns.engine.analysis.table import printable
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="cpns gradcam", description="Grad-CAM of two runs, side by side.")
+    parser.add_argument("runs", nargs=2, type=Path, metavar="RUN")
+    parser.add_argument("sources", nargs="+", type=Path, metavar="IMAGE_OR_FOLDER")
+    parser.add_argument("--out", required=True, type=Path, metavar="FILE", help="a .png, .pdf or .svg")
+    parser.add_argument(
+        "--label", metavar="CLASS", help="the class to explain (default: each run's prediction)"
+    )
+    parser.add_argument("--extractor", type=int, metavar="N", help="show the Nth alone; 1 is the oldest")
+    parser.add_argument("--images", type=int, default=8, help="the most to show (default: %(default)s)")
+    options = parser.parse_intermixed_args(arguments)
+    shown, found = write_gradcam(**vars(options))
+    print(printable(f"{options.out} shows {shown} of {found} images."))

@@ -1,0 +1,1 @@
+"""Features, prediction rules and metrics."""

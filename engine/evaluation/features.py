@@ -1,0 +1,90 @@
+"""Features of fixed extractors outside the training step: for herding, evaluation and the bank."""
+
+from collections.abc import Sequence
+from contextlib import closing
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from cpns.engine.models.backbones import Extractor
+from cpns.engine.runtime.runtime import Runtime
+from cpns.pipelines.index import ImageSet
+from cpns.pipelines.loaders.base import Loader
+from cpns.pipelines.plan import Request
+
+
+class FeatureReader:
+    def __init__(self, loader: Loader, runtime: Runtime, batch_size: int) -> None:
+        self._loader, self.runtime, self._batch_size = loader, runtime, batch_size
+
+    def __call__(
+        self,
+        extractors: Sequence[Extractor],
+        images: ImageSet,
+        ids: NDArray[np.int64],
+        view_seeds: NDArray[np.uint64] | None = None,
+    ) -> Tensor:
+        """The joined features [len(ids), Σ width] on every rank; with `view_seeds` [n], of augmented views.
+
+        Ranks share out whole batches, and the last is padded, which is harmless in eval mode. An image's
+        features are then computed once and at one shape, whatever the number of ranks and its neighbours.
+        """
+        runtime, size = self.runtime, self._batch_size
+        starts = range(runtime.ranks.rank * size, len(ids), runtime.ranks.world_size * size)
+        parts = [np.arange(start, start + size).clip(max=len(ids) - 1) for start in starts]
+        requests = (Request(ids[p], None if view_seeds is None else view_seeds[None, p]) for p in parts)
+        stack = runtime.freeze(extractors)
+        width = sum(extractor.width for extractor in extractors)
+        features = torch.zeros(len(ids), width, dtype=runtime.dtype, device=runtime.device)
+        with closing(self._loader.batches(images, requests)) as batches:
+            for start, pixels in zip(starts, batches, strict=True):
+                features[start : start + size] = torch.cat(stack(pixels), dim=1)[: len(ids) - start]
+        return runtime.ranks.sum_(features)
+
+
+class FeatureCache:
+    """Remembers the features of one set of images, so that a frozen extractor reads each of them once.
+
+    An extractor is known by its weights, so no method has to say which of its extractors are final.
+    """
+
+    def __init__(self, read: FeatureReader, images: ImageSet) -> None:
+        self._read, self._images = read, images
+        self._known: dict[int, tuple[NDArray[np.int64], Tensor]] = {}  # ids, and their features
+
+    def __call__(self, extractors: Sequence[Extractor], ids: NDArray[np.int64]) -> Tensor:
+        """The joined features of distinct `ids`. Whatever was not asked for is forgotten."""
+        runtime = self._read.runtime
+        keys = [_fingerprint(extractor) for extractor in extractors]
+        widths = [extractor.width for extractor in extractors]
+        features = torch.empty(len(ids), sum(widths), dtype=runtime.dtype, device=runtime.device)
+        blocks = features.split(widths, dim=1)
+        missing = np.ones((len(ids), len(extractors)), dtype=bool)
+        for column, key in enumerate(keys):
+            if key in self._known:
+                known_ids, known = self._known[key]
+                _, here, there = np.intersect1d(ids, known_ids, assume_unique=True, return_indices=True)
+                blocks[column][torch.from_numpy(here)] = known[torch.from_numpy(there)]
+                missing[here, column] = False
+        # Images that lack the same extractors are loaded together, once.
+        for pattern in np.unique(missing[missing.any(axis=1)], axis=0):
+            rows = np.flatnonzero((missing == pattern).all(axis=1))
+            columns = np.flatnonzero(pattern).tolist()
+            fresh = self._read([extractors[column] for column in columns], self._images, ids[rows])
+            for column, block in zip(columns, fresh.split([widths[c] for c in columns], dim=1), strict=True):
+                blocks[column][torch.from_numpy(rows)] = block
+        self._known = {key: (ids, block) for key, block in zip(keys, blocks, strict=True)}
+        return features
+
+
+def _fingerprint(module: nn.Module) -> int:
+    """The weights' bits times 1, 3, 5, …, summed modulo 2⁶⁴ on their device, so that none is copied out.
+
+    An odd factor has an inverse, so a change to any one weight shows, and a change to many all but surely.
+    """
+    weights = torch.cat([tensor.float().flatten() for tensor in module.state_dict().values()])
+    return int(
+        (weights.view(torch.int32) * torch.arange(1, 2 * len(weights), 2, device=weights.device)).sum()
+    )

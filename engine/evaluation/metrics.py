@@ -1,0 +1,60 @@
+"""Accuracy by the head and by the nearest mean of exemplars, and the figures that sum up a run."""
+
+from collections.abc import Sequence
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor
+
+from cpns.engine.models.numerics import l2_normalize
+from cpns.pipelines.scenario import Task
+
+
+class Scores(TypedDict):
+    """One rule after one task, in percent."""
+
+    top1: float
+    top5: float
+    by_task: list[float]
+    confusion: list[list[float]]  # [i][j]: task i's images that were given a class of task j
+
+
+def nearest_mean_logits(features: Tensor, prototypes: Tensor) -> Tensor:
+    """−‖u − p‖² without ‖u‖². The ‖p‖² stays, since a class of all-zero features has a zero prototype."""
+    return 2 * l2_normalize(features) @ prototypes.T - prototypes.square().sum(1)
+
+
+def score(logits: Tensor, labels: Tensor, tasks: Sequence[Task]) -> Scores:
+    """With five classes or fewer, top-5 is 100."""
+    among_five = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]).any(1).cpu()
+    predicted, labels = logits.argmax(1).cpu(), labels.cpu()
+    hits, ends = predicted == labels, torch.tensor([task.num_seen for task in tasks])
+    true_task, predicted_task = (torch.bucketize(each, ends, right=True) for each in (labels, predicted))
+    members = [true_task == task.index for task in tasks]
+    return Scores(
+        top1=_percent(hits),
+        top5=_percent(among_five),
+        by_task=[_percent(hits[rows]) for rows in members],
+        confusion=[[_percent(predicted_task[rows] == task.index) for task in tasks] for rows in members],
+    )
+
+
+def summarise(history: Sequence[Scores]) -> dict[str, Any]:
+    """`history` has one entry for each finished task."""
+    accuracy, matrix = [scores["top1"] for scores in history], [scores["by_task"] for scores in history]
+    # The best includes the final accuracy, so a task that only improved counts as 0.
+    drops = [max(row[task] for row in matrix[task:]) - matrix[-1][task] for task in range(len(matrix) - 1)]
+    return {
+        "accuracy": accuracy,
+        "last": accuracy[-1],
+        "avg": sum(accuracy) / len(accuracy),
+        "top5": [scores["top5"] for scores in history],
+        "matrix": matrix,
+        "forgetting": sum(drops) / len(drops) if drops else 0.0,
+        "base_forgetting": matrix[0][0] - matrix[-1][0],
+        "confusion": history[-1]["confusion"],
+    }
+
+
+def _percent(hits: Tensor) -> float:
+    return 100 * int(torch.count_nonzero(hits)) / len(hits)

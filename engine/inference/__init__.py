@@ -1,0 +1,1 @@
+"""A stored run's model, for prediction and export."""

@@ -1,0 +1,79 @@
+"""A run's model as one ONNX file, checked in onnxruntime."""
+
+import json
+import logging
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from cpns.configs.errors import UserError
+from cpns.engine.inference.trained import TrainedModel, load_model
+from cpns.engine.storage.run_folder import replacing
+
+EXPORT_VERSION = 1
+_LARGEST_PROTOBUF = 2**31
+
+
+def export(run: str, out: Path) -> tuple[int, float]:
+    """Returns the number of classes, and how far the logits are from PyTorch's."""
+    if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
+        raise UserError(f"Exporting needs more packages: pip install {' '.join(missing)}")
+    if out.is_dir() or not out.parent.is_dir():
+        raise UserError(f"--out {out} must name a file in a folder that exists.")
+    model = load_model(run)
+    content = to_onnx(model)
+    difference = _check(model, content)
+    with replacing(out) as file:
+        file.write(content)
+    return len(model.classes), difference
+
+
+def to_onnx(model: TrainedModel) -> bytes:
+    policy = model.policy
+    if sum(tensor.nbytes for tensor in model.state_dict().values()) >= _LARGEST_PROTOBUF:
+        raise UserError("The model is over 2 GB, which is more than one ONNX file can hold.")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):  # of PyTorch's own deprecations
+        program = torch.onnx.export(
+            model,
+            (torch.zeros(2, 3, policy.size, policy.size),),
+            input_names=["images"],
+            output_names=["logits"],
+            dynamic_shapes=({0: "batch"},),
+            verbose=False,
+        )
+    assert program is not None
+    preprocessing = {
+        "resize_shorter_side": policy.evaluation_window(1, 1)[0] if policy.crop == "resized" else policy.size,
+        "centre_crop": policy.size,
+        "mean": policy.mean,
+        "std": policy.std,
+        "honour_exif": model.honour_exif,
+    }
+    metadata = {"cpns_version": EXPORT_VERSION, "classes": model.classes, "preprocessing": preprocessing}
+    program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
+    for node in program.model.graph:
+        node.metadata_props.clear()  # stack traces, with the paths of this machine
+    return program.model_proto.SerializeToString()
+
+
+def _check(model: TrainedModel, content: bytes) -> float:
+    """The largest difference of the two models' logits, at another batch size than the one traced."""
+    import onnxruntime
+
+    images = torch.randn(
+        3, 3, model.policy.size, model.policy.size, generator=torch.Generator().manual_seed(0)
+    )
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    (exported,) = session.run(None, {"images": images.numpy()})
+    with torch.no_grad():
+        expected = model(images).numpy()
+    difference = float(np.abs(exported - expected).max())
+    if not difference <= 1e-3 * max(1, np.abs(expected).max()):
+        raise UserError(
+            f"The exported model's logits differ from PyTorch's by {difference:.3g}. Nothing was written."
+        )
+    return difference

@@ -1,0 +1,57 @@
+"""A run's model, rebuilt from its checkpoint for inference."""
+
+import os
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from cpns.configs.schema import Config
+from cpns.configs.stored import restore_config
+from cpns.engine.evaluation.metrics import nearest_mean_logits
+from cpns.engine.methods.build import make_method, regrow
+from cpns.engine.models.heads import Classifier
+from cpns.engine.storage.checkpoint import finished_tasks
+from cpns.engine.storage.run_folder import finished_checkpoint
+from cpns.pipelines.augment.pillow_views import evaluation_tensor
+from cpns.pipelines.augment.policy import make_policy
+
+# Squared distances between unit vectors lie in [0, 4], and their bare softmax would be all but flat.
+_NEAREST_MEAN_SHARPNESS = 16
+
+
+class NearestMean(nn.Module):
+    prototypes: Tensor
+
+    def __init__(self, prototypes: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("prototypes", prototypes)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return _NEAREST_MEAN_SHARPNESS * nearest_mean_logits(features, self.prototypes)
+
+
+class TrainedModel(Classifier):
+    """It predicts by the rule of the run's own results."""
+
+    def __init__(self, classifier: Classifier, classes: list[str], config: Config, honour_exif: bool) -> None:
+        super().__init__(classifier.extractors, classifier.head, classifier.neck)
+        self.classes, self.policy, self.honour_exif = classes, make_policy(config), honour_exif
+        # Not a method, so that a DataLoader's workers can take it without the weights.
+        self.preprocess: partial[Tensor] = partial(
+            evaluation_tensor, policy=self.policy, honour_exif=honour_exif
+        )
+
+
+def load_model(run: str | os.PathLike[str]) -> TrainedModel:
+    checkpoint = finished_checkpoint(run)
+    config = restore_config(checkpoint["config"], ["runtime=fast"])
+    with torch.random.fork_rng(devices=[]):  # building a model seeds the generator, which is the caller's
+        method = make_method(config)
+        regrow(method, finished_tasks(checkpoint), config.seed)
+    method.load_state_dict(checkpoint["model"])
+    classifier = method.classifier()
+    if method.rule == "nme":
+        assert checkpoint["prototypes"] is not None
+        classifier.head = NearestMean(checkpoint["prototypes"])
+    return TrainedModel(classifier, checkpoint["classes"], config, config.data.dataset == "folder").eval()

@@ -1,0 +1,1 @@
+"""Which images a run keeps from task to task."""

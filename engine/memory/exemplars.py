@@ -1,0 +1,91 @@
+"""Which training images a run keeps from task to task."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import TypedDict
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cpns.configs.schema import MemorySettings
+from cpns.engine.memory.herding import herd, prototypes
+from cpns.engine.runtime.ranks import Ranks
+from cpns.pipelines.plan import Stream, generator
+from cpns.pipelines.scenario import Scenario, Task
+
+Ids = NDArray[np.int64]  # rows of the training set
+
+
+class StoredMemory(TypedDict):
+    """For each class, positions among its own images. They stay when more classes come."""
+
+    exemplars: list[Tensor]
+    reserved: list[Tensor]
+
+
+def quota(budget: MemorySettings, num_classes: int) -> int:
+    return budget.per_class if budget.per_class is not None else (budget.total or 0) // num_classes
+
+
+class Memory:
+    """A class's quota is shared by its exemplars, best first, and the images that are reserved from it."""
+
+    def __init__(self, budget: MemorySettings, reserved_share: float, scenario: Scenario, seed: int) -> None:
+        self._budget, self._reserved_share, self._seed = budget, reserved_share, seed
+        # An old class has no image at all when `cpns add` goes on from a method without a memory.
+        self._members = defaultdict(lambda: np.empty(0, np.int64), scenario.train.rows_by_label())
+        self.exemplars: list[Ids] = []
+        self.reserved: list[Ids] = []
+
+    def begin(self, task: Task) -> None:
+        """Cut the reserved images to one size, and reserve some of each new class, never all."""
+        count = self._reserved_count(task)
+        self.reserved = [ids[:count] for ids in self.reserved[: task.num_old]]
+        for label in range(task.num_old, task.num_seen):
+            shuffled = generator(self._seed, Stream.RESERVED, label).permutation(self._members[label])
+            self.reserved.append(shuffled[1 : 1 + count])
+
+    def new_ids(self, task: Task) -> Ids:
+        return np.sort(np.concatenate(self._new_classes(task)))
+
+    def stage_ids(self, task: Task, data: str) -> Ids:
+        if data == "reserved":
+            return np.concatenate(self.reserved)
+        return np.concatenate([self.new_ids(task), *(self.exemplars if data == "all" else [])])
+
+    def forget(self, task: Task) -> None:
+        """In place of `update`, for a method that keeps no exemplars."""
+        self.exemplars = [np.empty(0, np.int64)] * task.num_seen
+
+    def update(self, task: Task, embed: Callable[[Ids], Tensor], ranks: Ranks) -> Tensor:
+        """Cut the old classes' lists, herd the new classes, and return the prototypes of all."""
+        count = quota(self._budget, task.num_seen) - self._reserved_count(task)
+        kept = [ids[:count] for ids in self.exemplars]
+        ids = np.sort(np.concatenate([*kept, self.new_ids(task)]))
+        features, chosen = embed(ids), []
+        if ranks.is_main:
+            members = [np.searchsorted(ids, own) for own in self._new_classes(task)]
+            chosen = [ids[rows] for rows in herd(features, members, count)]
+        self.exemplars = kept + ranks.from_main(chosen)
+        return prototypes(embed(np.concatenate(self.exemplars)), list(map(len, self.exemplars)))
+
+    def state(self) -> StoredMemory:
+        def positions(lists: list[Ids]) -> list[Tensor]:
+            return [torch.from_numpy(np.searchsorted(self._members[c], ids)) for c, ids in enumerate(lists)]
+
+        return StoredMemory(exemplars=positions(self.exemplars), reserved=positions(self.reserved))
+
+    def load(self, state: StoredMemory) -> None:
+        self.exemplars, self.reserved = (
+            [self._members[label][at.numpy()] for label, at in enumerate(lists)]
+            for lists in (state["exemplars"], state["reserved"])
+        )
+
+    def _reserved_count(self, task: Task) -> int:
+        share, places = self._reserved_share, quota(self._budget, task.num_seen)
+        return min(max(1, round(share * places)), places - 1) if share else 0
+
+    def _new_classes(self, task: Task) -> list[Ids]:
+        return [np.setdiff1d(self._members[c], self.reserved[c]) for c in range(task.num_old, task.num_seen)]

@@ -1,0 +1,122 @@
+"""A training batch as a loss sees it. It hides the ranks, the compiler and the streams from methods."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cpns.configs.released import keep_old_methods
+from cpns.engine.models.backbones import pool
+from cpns.engine.runtime.ranks import Ranks
+from cpns.pipelines.plan import rank_slice
+
+
+class Batch:
+    """This rank's rows of a global batch: first view 1 of each image, then view 2.
+
+    DDP averages the ranks' gradients. So a rank's term is its own sum over (the global count / ranks), and
+    the average is the global mean however the rows fall. The means here all follow that rule. They select
+    rows with masks, so shapes are static and the CPU never waits.
+    """
+
+    def __init__(
+        self,
+        images: Tensor,
+        image_labels: Tensor,
+        *,
+        num_old: int,
+        log_prior: Tensor | None,
+        ranks: Ranks,
+        kernels: str,
+        run_trained: Callable[[Sequence[nn.Module], Tensor], list[Tensor]],
+        await_fixed: Callable[[], tuple[list[Tensor], list[Tensor]]],
+    ) -> None:
+        """`image_labels` has one label for each image of the *global* batch."""
+        self._ranks, self._run_trained, self._await_fixed = ranks, run_trained, await_fixed
+        self._global_images = len(image_labels)
+        self._own = rank_slice(self._global_images, ranks.rank, ranks.world_size)
+        self._num_old, self._log_prior = num_old, log_prior
+        self.images = images
+        self.views = len(images) // (self._own.stop - self._own.start)
+        self.labels = image_labels[self._own].repeat(self.views)
+        self.all_labels = image_labels.repeat(self.views)
+        self.kernels = kernels
+
+    def maps(self, *extractors: nn.Module) -> list[Tensor]:
+        """The last feature maps of extractors that are being trained."""
+        return self._run_trained(extractors, self.images)
+
+    def features(self, extractor: nn.Module) -> Tensor:
+        return pool(self.maps(extractor)[0])
+
+    @property
+    def frozen(self) -> list[Tensor]:
+        """The pooled features of `Stage.frozen`. Read them late: on a GPU they are still being computed."""
+        return self._await_fixed()[0]
+
+    @property
+    def teachers(self) -> list[Tensor]:
+        """The pooled features of `Stage.teachers`."""
+        return self._await_fixed()[1]
+
+    @cached_property
+    def is_new(self) -> Tensor:
+        return self.labels >= self._num_old
+
+    @cached_property
+    def new_count(self) -> Tensor:
+        """The denominator of a mean over the rows of new classes. It may be fractional, or 0."""
+        return (self.all_labels >= self._num_old).sum(dtype=torch.float64) / self._ranks.world_size
+
+    @cached_property
+    def row_count(self) -> Tensor:
+        """The denominator of a mean over all rows."""
+        return self.new_count.new_full((), len(self.all_labels) / self._ranks.world_size)
+
+    def mean(self, per_row: Tensor) -> Tensor:
+        return per_row.sum() * (self._ranks.world_size / len(self.all_labels))
+
+    def mean_over_new(self, per_row: Tensor) -> Tensor:
+        """0 when the global batch has no row of a new class."""
+        return _masked_mean(per_row, self.is_new, self.new_count)
+
+    def mean_over_old(self, per_row: Tensor) -> Tensor:
+        count = (self.all_labels < self._num_old).sum(dtype=torch.float64) / self._ranks.world_size
+        return _masked_mean(per_row, ~self.is_new, count)
+
+    def classification(self, logits: Tensor) -> Tensor:
+        """The main head's cross-entropy, with the class prior added if `train.rebalance` asks for it."""
+        return self.cross_entropy(
+            logits if self._log_prior is None else logits + self._log_prior, self.labels
+        )
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return self.mean(F.cross_entropy(logits, labels, reduction="none"))
+
+    def all_reduce_mean(self, term: Tensor) -> Tensor:
+        """A term's value for the global batch, without gradient: for decisions that all ranks must share."""
+        return self._ranks.sum_(term.detach().clone()) / self._ranks.world_size
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """All ranks' rows [R, d] in the order of `all_labels`. A row's gradient returns to its owner."""
+        if self._ranks.world_size == 1:
+            return rows
+        # A sum of zero-padded parts, since all_gather needs parts of one size.
+        padding = (0, 0, self._own.start, self._global_images - self._own.stop)
+        padded = F.pad(rows.unflatten(0, (self.views, -1)), padding)
+        return self._ranks.differentiable_sum(padded).flatten(0, 1)
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """Where this rank's rows stand in the result of `gather`."""
+        everyone = torch.arange(len(self.all_labels), device=self.labels.device)
+        return everyone.view(self.views, -1)[:, self._own].flatten()
+
+
+keep_old_methods(Batch)
+
+
+def _masked_mean(per_row: Tensor, mask: Tensor, count: Tensor) -> Tensor:
+    return torch.where(mask, per_row, 0).sum() / torch.where(count > 0, count, 1).to(per_row.dtype)

@@ -1,0 +1,71 @@
+"""From the settings to a method, whose initial weights follow from the seed and the task."""
+
+import inspect
+import pkgutil
+from dataclasses import fields
+from functools import partial
+from typing import Any, cast
+
+import torch
+
+from cpns.configs.errors import UserError
+from cpns.configs.schema import Config
+from cpns.engine.methods.base import Method, Recipe
+from cpns.engine.models.backbones import build_extractor
+from cpns.engine.models.heads import linear
+from cpns.pipelines.plan import Stream, generator
+from cpns.pipelines.scenario import Task
+
+
+def seed_weights(seed: int, *position: int) -> None:
+    """Modules are drawn on the CPU from this seed, so they start alike on every rank and device."""
+    torch.default_generator.manual_seed(int(generator(seed, Stream.WEIGHTS, *position).integers(2**63)))
+
+
+def grow(method: Method, task: Task, seed: int) -> None:
+    seed_weights(seed, task.index)
+    method.grow(task)
+
+
+def regrow(method: Method, tasks: list[Task], seed: int) -> None:
+    """Give a fresh method the shape that it had after these tasks, ready for a checkpoint's weights."""
+    for task in tasks:
+        grow(method, task, seed)
+        method.finish(task)
+
+
+def make_method(config: Config, fetch_weights: bool = False) -> Method:
+    seed_weights(config.seed)
+    new_linear = linear if config.model.init == "published" else torch.nn.Linear
+    recipe = Recipe(
+        partial(build_extractor, config.model, fetch_weights),
+        new_linear,
+        config.train.first,
+        config.train.later,
+        own_rebalancing=config.train.rebalance == "published",
+    )
+    method = _instantiate("method", config.method, recipe)
+    if config.plugin._target_:
+        method = _instantiate("plugin", config.plugin, method)
+    if config.bank.views and not method.accepts_bank:
+        raise UserError(
+            f"method={config.method.name} cannot use the feature bank: it has no frozen extractors, or its "
+            "loss needs their features of the very same view. Set bank.views=0."
+        )
+    return method
+
+
+def _instantiate(group: str, component: Any, first_argument: Any) -> Method:
+    settings = {field.name: getattr(component, field.name) for field in fields(component)}
+    del settings["name"]
+    target = settings.pop("_target_")
+    settings |= settings.pop("options", {})
+    try:
+        kind: Any = pkgutil.resolve_name(target)
+        # A checkpoint names its method, so nothing else may be called.
+        if not (isinstance(kind, type) and issubclass(kind, Method)):
+            raise TypeError("it is no subclass of cpns.engine.methods.base.Method")
+        inspect.signature(kind).bind(first_argument, **settings)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise UserError(f"Cannot build the {group} {target}: {error}") from error
+    return cast(Any, kind)(first_argument, **settings)

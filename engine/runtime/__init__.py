@@ -1,0 +1,1 @@
+"""How this machine computes: ranks, precision, compiling, streams and CUDA graphs."""

@@ -1,0 +1,152 @@
+"""How a run computes: its precision, compiler, streams and clock."""
+
+import ctypes
+import logging
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from cpns.configs.errors import UserError
+from cpns.configs.schema import RuntimeSettings
+from cpns.engine.models.backbones import Extractor
+from cpns.engine.models.frozen import Forward, FrozenStack
+from cpns.engine.runtime.clock import Clock
+from cpns.engine.runtime.compiled import CompiledForward
+from cpns.engine.runtime.ranks import Ranks
+
+log = logging.getLogger("cpns")
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass
+class Runtime:
+    settings: RuntimeSettings
+    ranks: Ranks
+    precision: str
+    loss_kernel: str
+    compile: bool
+    cuda_graph: bool
+    steps_ahead: Callable[[int], int]  # for a stage of so many views
+    reasons: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.device, self.dtype = self.ranks.device, DTYPES[self.precision]
+        self.memory_format = torch.channels_last if self.settings.channels_last else torch.contiguous_format
+        self.clock = Clock(self.device)
+        self._compiled = CompiledForward() if self.compile else None
+        on_gpu = self.device.type == "cuda"
+        if on_gpu:
+            torch.backends.cudnn.benchmark = self.settings.cudnn_benchmark
+        elif self.settings.reuse_cpu_memory and platform.libc_ver()[0] == "glibc":
+            _keep_freed_memory()
+        # These last the whole run, because the allocator keeps each stream's memory apart. A step's small
+        # kernels go first, and those of the work ahead fill what they leave.
+        urgent = partial(torch.cuda.Stream, priority=-1)
+        self.frozen_streams = [urgent() for _ in range(on_gpu * self.settings.frozen_streams)]
+        self.branch_stream = urgent() if on_gpu and self.settings.overlap_trained else None
+        if self.branch_stream and self.ranks.world_size > 1:
+            # DDP collects every gradient on one stream, and the second branch's come from another.
+            torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
+        self.capture_stream = urgent() if self.cuda_graph else None
+        self.ahead_stream = torch.cuda.Stream() if on_gpu else None
+
+    def keep_precision(self, earlier: str) -> None:
+        """Under `auto`, go on in the precision of a run's earlier steps, if the hardware has it."""
+        if (
+            self.settings.precision == "auto"
+            and earlier != self.precision
+            and has_precision(earlier, self.device)
+        ):
+            self.precision, self.dtype = earlier, DTYPES[earlier]
+            self.reasons["precision"] = "as the run began"
+
+    def give_up_capturing(self, why: str) -> None:
+        if self.settings.cuda_graph is True:
+            raise UserError(f"runtime.cuda_graph=true cannot run: {why}. Set runtime.cuda_graph=false.")
+        log.warning(
+            "WARNING: CUDA GRAPHS ARE OFF for the rest of this run, because %s. The results stay right, "
+            "and a step may take several times as long.",
+            why,
+        )
+        self.cuda_graph = False
+
+    @contextmanager
+    def first_call(self, usual_shape: bool) -> Iterator[None]:
+        """Around a stage's first work at a shape, which compiles and picks cuDNN's algorithms.
+
+        A rare shape, such as an epoch's tail, would never repay timing those algorithms.
+        """
+        slow = self.device.type == "cuda" or (self.compile and usual_shape)
+        timed = torch.backends.cudnn.benchmark
+        torch.backends.cudnn.benchmark = timed and usual_shape
+        try:
+            with self.clock.part("compile") if slow else nullcontext():
+                yield
+        finally:
+            torch.backends.cudnn.benchmark = timed
+
+    def autocast(self) -> torch.autocast:
+        # Cached casts would outlive a captured step, and each weight is used once anyway.
+        enabled = self.precision != "fp32"
+        return torch.autocast(self.device.type, self.dtype if enabled else None, enabled, cache_enabled=False)
+
+    def forward(self, full_batch: bool) -> Forward:
+        """Only the full batch is compiled: the tail comes once an epoch, in a size that tasks change."""
+        return self._compiled if self._compiled and full_batch else nn.Module.__call__
+
+    def place(self, model: nn.Module) -> None:
+        if self.settings.sync_batchnorm and self.ranks.world_size > 1:
+            nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        model.to(self.device, memory_format=self.memory_format)  # type: ignore[call-overload]
+
+    def freeze(self, extractors: Sequence[Extractor]) -> FrozenStack:
+        settings = self.settings
+        fuse = settings.fuse_frozen and settings.channels_last and self.device.type == "cuda"
+        return FrozenStack(
+            extractors,
+            dtype=self.dtype,
+            memory_format=self.memory_format,
+            fold=settings.fold_batchnorm,
+            fuse=fuse,
+            kernels=settings.kernels,
+        )
+
+    def summary(self) -> dict[str, Any]:
+        on_gpu = self.device.type == "cuda"
+        return {
+            "device": torch.cuda.get_device_name(self.device) if on_gpu else "cpu",
+            "ranks": self.ranks.world_size,
+            "threads": torch.get_num_threads(),
+            "precision": self.precision,
+            "kernel": self.loss_kernel,
+            "compile": self.compile,
+            "cuda_graph": self.cuda_graph,
+            "steps_ahead": self.steps_ahead(1),
+            "optimizer": self.settings.optimizer,
+            "channels_last": self.settings.channels_last,
+            "fold_batchnorm": self.settings.fold_batchnorm,
+        }
+
+
+def _keep_freed_memory() -> None:
+    """PyTorch caches no CPU memory, and glibc hands large blocks back to the kernel as soon as they are free.
+
+    Every step would then fault all its activations in again, page by page.
+    """
+    trim_threshold, mmap_max = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX in <malloc.h>
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, 2**31 - 1)
+    libc.mallopt(mmap_max, 0)
+
+
+def has_precision(precision: str, device: torch.device) -> bool:
+    """In hardware, however fast."""
+    if device.type == "cuda":
+        return precision != "bf16" or torch.cuda.is_bf16_supported(including_emulation=False)
+    return precision == "fp32" or bool(torch.cpu.get_capabilities().get(f"avx512_{precision}"))

@@ -1,0 +1,102 @@
+"""`images.zip`: exemplars and a few test images of each class, so that `cpns add` needs no dataset."""
+
+import json
+import zipfile
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from cpns.configs.errors import UserError
+from cpns.configs.schema import Config
+from cpns.engine.memory.exemplars import Ids, Memory
+from cpns.engine.storage.run_folder import replacing
+from cpns.pipelines.decode import load_picture, read_file
+from cpns.pipelines.index import ImageSet
+from cpns.pipelines.reading import decoding, in_threads
+from cpns.pipelines.scenario import Scenario
+
+KEPT_IMAGES_VERSION = 1
+KINDS = ("exemplars", "reserved", "held_out")
+_LOSSLESS_PIXELS = 128 * 128
+
+
+def keep_images(path: Path, scenario: Scenario, memory: Memory, config: Config, newly_learnt: bool) -> None:
+    """Members are named `<kind>/<label>/<rank>`, never after the user's classes or files."""
+    tested = scenario.test.rows_by_label()
+    held_out = [
+        _spread(tested.get(label, np.empty(0, np.int64)), config.run.held_out_per_class)
+        for label in range(len(scenario.class_names))
+    ]
+    lists = dict(zip(KINDS, (memory.exemplars, memory.reserved, held_out), strict=True))
+    counts = {kind: list(map(len, lists[kind])) for kind in KINDS}
+    index = {"version": KEPT_IMAGES_VERSION, "classes": scenario.class_names, "counts": counts}
+    if not newly_learnt and _holds(path, index):
+        return  # at ImageNet-1000, writing it takes minutes
+    members = {
+        f"{kind}/{label}/{rank}": (scenario.test if kind == "held_out" else scenario.train, row)
+        for kind in KINDS
+        for label, ids in enumerate(lists[kind])
+        for rank, row in enumerate(ids)
+    }
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("index.json", json.dumps(index))
+        contents = in_threads(lambda member: _encode(*member, config), members.values())
+        for name, content in zip(members, contents, strict=True):
+            archive.writestr(name, content)
+
+
+def _holds(path: Path, index: dict[str, Any]) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return json.loads(archive.read("index.json")) == index and not archive.testzip()
+    except (OSError, zipfile.BadZipFile, KeyError):
+        return False
+
+
+def unpack_images(path: Path, classes: list[str], folder: Path) -> dict[str, list[list[str]]]:
+    """For each of `KINDS` and each class, the files in their order."""
+    remedy = "Run its command again, with run.keep_images=true."
+    try:
+        with zipfile.ZipFile(path) as archive:
+            index = json.loads(archive.read("index.json"))
+            if index["version"] > KEPT_IMAGES_VERSION:
+                raise UserError(f"{path} has format version {index['version']}. Upgrade cpns.")
+            if index["classes"] != classes:
+                raise UserError(f"The run in {path.parent} has not finished. {remedy}")
+            return {
+                kind: [
+                    [archive.extract(f"{kind}/{label}/{rank}", folder) for rank in range(count)]
+                    for label, count in enumerate(index["counts"][kind])
+                ]
+                for kind in KINDS
+            }
+    except FileNotFoundError as error:
+        raise UserError(f"The run in {path.parent} has not finished, or kept no images. {remedy}") from error
+    except (zipfile.BadZipFile, KeyError) as error:
+        raise UserError(f"{path} is damaged ({error}). {remedy}") from error
+
+
+def _spread(ids: Ids, count: int) -> Ids:
+    """Evenly over the class, since neighbouring files are often near copies."""
+    count = min(count, len(ids))
+    return ids[np.arange(count) * len(ids) // max(count, 1)]
+
+
+def _encode(images: ImageSet, row: int, config: Config) -> bytes:
+    """Upright RGB with no metadata. A photo shrinks to twice the side of a view, leaving room to crop."""
+    content, encoded = BytesIO(), None if images.paths is None else read_file(images.paths[row])
+    with decoding:
+        picture = load_picture(images, row, encoded)
+        scale = 2 * config.data.image_size / min(picture.size)
+        if scale < 1:
+            size = (round(picture.width * scale), round(picture.height * scale))
+            picture = picture.resize(size, Image.Resampling.LANCZOS)
+    picture.info.clear()
+    if config.augment.crop == "pad" or picture.width * picture.height <= _LOSSLESS_PIXELS:
+        picture.save(content, "PNG", compress_level=1)
+    else:
+        picture.save(content, "JPEG", quality=95, subsampling=0)
+    return content.getvalue()

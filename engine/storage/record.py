@@ -1,0 +1,92 @@
+"""What a run writes to its folder, and whether what it finds there is the same run."""
+
+import logging
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from cpns.configs.errors import UserError
+from cpns.configs.schema import Config, learning_settings
+from cpns.configs.stored import restore_config
+from cpns.engine.memory.exemplars import Memory
+from cpns.engine.runtime.ranks import Ranks
+from cpns.engine.storage.checkpoint import CHECKPOINT_VERSION, Checkpoint, LearntState
+from cpns.engine.storage.kept_images import keep_images
+from cpns.engine.storage.results import results_from
+from cpns.engine.storage.run_folder import RunFolder
+from cpns.pipelines.scenario import Scenario
+
+log = logging.getLogger("cpns")
+
+
+class RunRecord:
+    def __init__(self, config: Config, scenario: Scenario, rule: str, inherited: LearntState | None) -> None:
+        self.config, self.scenario, self.rule = config, scenario, rule
+        self.inherited = list(inherited["history"]) if inherited else []  # the learner adds to its own
+        self.folder = RunFolder(str(config.run.dir))
+        self.image_counts: list[int] = np.bincount(scenario.train.labels).tolist()
+
+    def newest_checkpoint(self, ranks: Ranks) -> Checkpoint | None:
+        if checkpoint := ranks.on_main(self.folder.read_checkpoint):
+            self._require_same_run(checkpoint)
+            done, tasks = len(checkpoint["history"]), len(self.scenario.tasks)
+            log.info("%s holds %d of %d tasks", self.folder.path, done, tasks)
+        return checkpoint
+
+    def checkpoint_of(self, state: LearntState, used: dict[str, Any]) -> Checkpoint:
+        """`used` describes what computed it."""
+        seen = self.scenario.tasks[len(state["history"]) - (0 if state["progress"] else 1)].num_seen
+        return Checkpoint(
+            **state,
+            version=CHECKPOINT_VERSION,
+            config=asdict(self.config),
+            runtime=used,
+            classes=self.scenario.class_names[:seen],
+            image_counts=self.image_counts[:seen],
+            inherited_tasks=len(self.inherited),
+        )
+
+    def write(self, checkpoint: Checkpoint) -> None:
+        self.folder.write_checkpoint(checkpoint)
+        if not checkpoint["progress"]:
+            self.folder.write_results(results_from(checkpoint, self.rule, finished=False))
+
+    def conclude(self, checkpoint: Checkpoint, ranks: Ranks, newly_learnt: bool) -> dict[str, Any]:
+        results = results_from(checkpoint, self.rule, finished=True)
+        if ranks.is_main:
+            if self.config.run.keep_images:
+                memory = Memory(self.config.memory, 0, self.scenario, self.config.seed)
+                memory.load(checkpoint["memory"])
+                keep_images(self.folder.kept_images, self.scenario, memory, self.config, newly_learnt)
+            else:
+                self.folder.kept_images.unlink(missing_ok=True)
+            self.folder.write_results(results)
+        return results
+
+    def _require_same_run(self, checkpoint: Checkpoint) -> None:
+        then = learning_settings(
+            asdict(restore_config(checkpoint["config"]))
+        )  # with the newer settings' defaults
+        now, seen = learning_settings(asdict(self.config)), len(checkpoint["classes"])
+        begun = len(checkpoint["history"]) + bool(checkpoint["progress"])
+        changes = [
+            f"{key} was {then.get(key)!r} and is {now.get(key)!r}"
+            for key in sorted(then.keys() | now.keys())
+            if then.get(key) != now.get(key)
+        ]
+        if checkpoint["history"][: checkpoint["inherited_tasks"]] != self.inherited:
+            problem = "did not start from the same model"
+        elif changes:
+            problem = "has another recipe: " + "; ".join(changes)
+        elif begun > len(self.scenario.tasks):
+            problem = f"has begun {begun} tasks, more than are now asked for"
+        elif (
+            checkpoint["classes"] != self.scenario.class_names[:seen]
+            or checkpoint["image_counts"] != self.image_counts[:seen]
+            or self.scenario.tasks[begun - 1].num_seen != seen
+        ):
+            problem = "was trained on other classes or other numbers of images"
+        else:
+            return
+        raise UserError(f"The run in {self.folder.path} {problem}. Use another folder, or undo the change.")

@@ -1,0 +1,42 @@
+"""`results.json`. It follows from a checkpoint alone, so dying between the two files loses nothing."""
+
+from collections import Counter
+from typing import Any
+
+from cpns.configs.components import components
+from cpns.configs.schema import learning_settings
+from cpns.engine.evaluation.metrics import summarise
+from cpns.engine.runtime.clock import PARTS
+from cpns.engine.storage.checkpoint import Checkpoint
+
+RESULTS_VERSION = 1
+
+
+def results_from(checkpoint: Checkpoint, rule: str, finished: bool) -> dict[str, Any]:
+    history, settings = checkpoint["history"], learning_settings(checkpoint["config"])
+    rules = {name: summarise([record["scores"][name] for record in history]) for name in history[0]["scores"]}
+    task_sizes = [record["classes"] for record in history]
+    kinds = [components(group).get(settings[f"{group}.name"]) for group in ("method", "plugin")]
+    time = Counter(dict.fromkeys(PARTS, 0.0))
+    for record in history:
+        time.update(record["time"])
+    return {
+        "version": RESULTS_VERSION,
+        "finished": finished,
+        "method": settings["method.name"],
+        "plugin": settings["plugin.name"],
+        "objective": settings.get("plugin.objective"),
+        "reconstructed": [kind.name for kind in kinds if kind and kind.reconstructed],
+        "evaluated_on": "validation" if settings["data.validation"] else "test",
+        "classes": checkpoint["classes"][: sum(task_sizes)],
+        "task_sizes": task_sizes,
+        "inherited_tasks": checkpoint["inherited_tasks"],
+        "rule": rule,
+        **rules[rule],
+        **rules,
+        "seconds": sum(record["seconds"] for record in history),
+        "time": dict(time),
+        "task_seconds": [record["seconds"] for record in history],
+        "runtime": checkpoint["runtime"],
+        "recipe": settings,
+    }

@@ -1,0 +1,132 @@
+"""A run's folder: its lock, its settings, its checkpoints and its results."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from io import BytesIO
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+import yaml
+from filelock import FileLock, Timeout
+
+from cpns.configs.errors import UserError
+from cpns.configs.schema import Config
+from cpns.engine.storage.checkpoint import Checkpoint, read_checkpoint
+
+log = logging.getLogger("cpns")
+
+
+class RunFolder:
+    """Only the first rank uses it, so the other nodes need not see the folder."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.kept_images = self.path / "images.zip"
+        self._checkpoints = self.path / "checkpoints"
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        lock = FileLock(self.path / ".lock")
+        if not self._checkpoints.is_dir() or not (
+            self._oldest_first() or (self.path / "tensorboard").is_dir()
+        ):
+            for name in ("config.yaml", "results.json", self.kept_images.name):
+                if (self.path / name).exists():
+                    raise UserError(f"{self.path} holds a {name} that is no run's. Use another folder.")
+        try:
+            self._checkpoints.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=0)
+        except Timeout as error:
+            raise UserError(
+                f"Another process is training in {self.path}. Stop it, or use another folder."
+            ) from error
+        except OSError as error:
+            raise UserError(f"Cannot use {self.path} as a run's folder: {error.strerror}.") from error
+        try:
+            for left_by_a_killed_writer in self._checkpoints.glob("*.partial"):
+                left_by_a_killed_writer.unlink()
+            yield
+        finally:
+            lock.release()
+
+    def write_config(self, config: Config) -> None:
+        with replacing(self.path / "config.yaml") as file:
+            yaml.safe_dump(asdict(config), file, encoding="utf-8", allow_unicode=True, sort_keys=False)
+
+    def read_config(self) -> dict[str, Any]:
+        """The settings of the newest start, or else those of the newest checkpoint."""
+        try:
+            stored = yaml.safe_load((self.path / "config.yaml").read_bytes())
+        except (OSError, yaml.YAMLError):
+            stored = None
+        if isinstance(stored, dict) and stored.keys() >= asdict(Config()).keys():
+            return stored
+        if checkpoint := self.read_checkpoint():
+            return checkpoint["config"]
+        raise UserError(f"{self.path} is not a run's folder. Give the one that holds config.yaml.")
+
+    def write_results(self, results: dict[str, Any]) -> None:
+        with replacing(self.path / "results.json") as file:
+            file.write(json.dumps(results, indent=1).encode())
+
+    def write_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Keeps this one, the one before it, and that of the last finished task."""
+        progress, content = checkpoint["progress"], BytesIO()
+        finished = self._checkpoints / f"task-{len(checkpoint['history']):04d}.pt"
+        path = finished.with_stem(f"{finished.stem}_step-{progress['steps']:09d}") if progress else finished
+        torch.save(checkpoint, content)  # straight into a file, it would hide why a write failed
+        with replacing(path) as file:
+            file.write(content.getbuffer())
+        for old in [other for other in self._oldest_first() if other < path][:-1]:
+            if old != finished:
+                old.unlink()
+
+    def read_checkpoint(self, finished_task: bool = False) -> Checkpoint | None:
+        """The newest that can be read; with `finished_task`, among those that were written between tasks."""
+        paths = [path for path in self._oldest_first() if not (finished_task and "_step" in path.name)]
+        for path in reversed(paths):
+            if checkpoint := read_checkpoint(path):
+                return checkpoint
+            log.warning("%s is damaged, so what was learnt since the checkpoint before it is lost.", path)
+        if paths and paths != self._oldest_first():
+            raise UserError(
+                f"The model in {self.path} is damaged. Run its training command again to repair it."
+            )
+        if paths:
+            raise UserError(
+                f"No checkpoint in {self._checkpoints} can be read. To start anew, use another folder."
+            )
+        return None
+
+    def _oldest_first(self) -> list[Path]:
+        return sorted(self._checkpoints.glob("task-*.pt"))
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A reader finds the old file or the whole new one, whenever the process dies."""
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def finished_checkpoint(run: str | os.PathLike[str]) -> Checkpoint:
+    folder = RunFolder(run)
+    checkpoint = folder.read_checkpoint(finished_task=True)
+    if checkpoint is None:
+        if (folder.path / "checkpoints").is_dir():
+            raise UserError(f"The run in {folder.path} has not finished its first task.")
+        raise UserError(f"{folder.path} is not a run's folder. Give the one that holds results.json.")
+    return checkpoint

@@ -1,0 +1,52 @@
+"""The work of a whole run, stage by stage, from which its time left is estimated."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+
+from cpns.configs.schema import Config
+from cpns.engine.memory.exemplars import quota
+from cpns.engine.methods.base import Stage
+from cpns.engine.methods.build import grow, make_method
+from cpns.engine.models.backbones import Extractor
+from cpns.engine.training.workload import stage_epochs, task_sizes
+from cpns.pipelines.scenario import Scenario
+
+_TASKS_BUILT = 3  # the first, a later one, and one more to see how the model grows
+
+
+@dataclass(frozen=True)
+class StageWork:
+    name: str
+    steps: int
+    passes: int  # through an extractor, for each image; training one counts as three
+
+
+def planned_work(config: Config, scenario: Scenario) -> list[list[StageWork]]:
+    """By task and stage. A spare model is grown through the first tasks, and the others repeat its stages."""
+    counts, work, extractors = np.bincount(scenario.train.labels), [], []
+    with torch.random.fork_rng(devices=[]):
+        method = make_method(config)
+        for task, size in zip(scenario.tasks, task_sizes(config, scenario), strict=True):
+            if task.index < _TASKS_BUILT:
+                grow(method, task, config.seed)
+                stages, added = method.stages(task), 0
+                method.finish(task)
+                extractors.append(len(method.classifier().extractors))
+            else:
+                added += extractors[-1] - extractors[-2]
+            new = int(counts[task.num_old : task.num_seen].sum())
+            reserved = method.reserved_share * quota(config.memory, task.num_seen) * task.num_seen
+            sizes = {"all": size if method.keeps_exemplars else new, "new": new, "reserved": round(reserved)}
+            work.append([_work(config, stage, sizes[stage.data], added) for stage in stages])
+    return work
+
+
+def _work(config: Config, stage: Stage, images: int, more_frozen: int) -> StageWork:
+    steps = stage_epochs(config, stage, images) * -(-images // config.train.batch_size)
+    trained = nn.ModuleList(module for group in stage.groups for module in group.modules).modules()
+    frozen = len(stage.frozen) + more_frozen if stage.frozen and not config.bank.views else 0
+    passes = 3 * sum(isinstance(module, Extractor) for module in trained) + frozen + len(stage.teachers)
+    return StageWork(stage.name, min(steps, config.train.max_steps or steps), stage.views * max(passes, 1))

@@ -1,0 +1,221 @@
+"""One task from start to end: grow, train each stage, herd, evaluate."""
+
+import time
+from collections import Counter
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cpns.configs.schema import Config
+from cpns.engine.evaluation.evaluator import Evaluator
+from cpns.engine.evaluation.features import FeatureReader
+from cpns.engine.memory.exemplars import Memory
+from cpns.engine.methods.base import Method, Stage, TaskData
+from cpns.engine.methods.build import grow, regrow
+from cpns.engine.runtime.runtime import Runtime
+from cpns.engine.storage.checkpoint import LearntState, Progress, Spent, TaskRecord, finished_tasks
+from cpns.engine.storage.saver import Saver
+from cpns.engine.training.bank import FeatureBank
+from cpns.engine.training.meter import DivergedError
+from cpns.engine.training.monitor import Monitor
+from cpns.engine.training.stage_loop import run_stage
+from cpns.engine.training.step import TrainStep
+from cpns.engine.training.workload import stage_epochs
+from cpns.pipelines.loaders.base import Loader
+from cpns.pipelines.plan import StagePlan
+from cpns.pipelines.scenario import Scenario, Task
+
+
+class Learner:
+    def __init__(
+        self,
+        config: Config,
+        scenario: Scenario,
+        method: Method,
+        runtime: Runtime,
+        loader: Loader,
+        monitor: Monitor,
+        saver: Saver,
+    ) -> None:
+        self.config, self.scenario, self.method = config, scenario, method
+        self.runtime, self.loader, self.monitor, self.saver = runtime, loader, monitor, saver
+        self.memory = Memory(config.memory, method.reserved_share, scenario, config.seed)
+        self.history: list[TaskRecord] = []
+        self.prototypes: Tensor | None = None
+        self._read = FeatureReader(loader, runtime, config.eval.batch_size)
+        self._evaluator = Evaluator(method, scenario, self._read)
+        self._interrupted: Progress | None = None
+        self._clock = runtime.clock
+        self._start_counting()
+
+    def restore(self, state: LearntState) -> None:
+        self.history, self.prototypes = state["history"], state["prototypes"]
+        self._interrupted = state["progress"]
+        regrow(self.method, finished_tasks(state), self.config.seed)
+        if self._interrupted:
+            grow(self.method, self.scenario.tasks[len(self.history)], self.config.seed)
+        self.runtime.place(self.method)
+        self.method.load_state_dict(state["model"])
+        self.memory.load(state["memory"])
+        self._start_counting(self._interrupted)
+
+    def learn(self, task: Task) -> None:
+        start, self._interrupted = self._interrupted, None
+        if not start:
+            with self._clock.part("setup"):
+                grow(self.method, task, self.config.seed)
+                self.runtime.place(self.method)
+                self.memory.begin(task)
+        self._train(task, start)
+        with self._clock.part("setup"):
+            self.method.finish(task)
+            self.runtime.place(self.method.eval())
+        with self._clock.part("herding"):
+            if self.method.keeps_exemplars:
+                self.prototypes = self.memory.update(task, self._evaluator.embedding(), self.runtime.ranks)
+            else:
+                self.memory.forget(task)
+        with self._clock.part("evaluation"):
+            scores = self._evaluator.scores(task, self.prototypes)
+            self.monitor.scalars({rule: scores[rule]["top1"] for rule in scores}, "accuracy")
+        self.history.append(TaskRecord(classes=task.num_new, scores=scores, **self._spent()))
+        self._start_counting()  # this save counts for the next task
+        self._save(task, None)
+
+    def _train(self, task: Task, start: Progress | None) -> None:
+        config, bank, bank_age = self.config, None, 0
+        first_stage, first_step = (start["stage"], start["step"]) if start else (0, 0)
+        for index, stage in enumerate(self.method.stages(task)):
+            with self._clock.part("setup"):
+                if not (size := len(self.memory.stage_ids(task, stage.data))):
+                    continue  # no class had an image to spare for reserving
+                stage = replace(stage, epochs=stage_epochs(config, stage, size))
+                plan = self._plan(task, index, stage)
+                done = plan.steps if index < first_stage else first_step if index == first_stage else 0
+                banked = bool(config.bank.views and stage.frozen)
+                bank_age += banked * (done // plan.steps_per_epoch)
+                if done == plan.steps:
+                    continue
+                if banked and bank is None:
+                    images, ids = self.scenario.train, self.memory.stage_ids(task, "all")
+                    position = {"seed": config.seed, "task": task.index, "age": bank_age}
+                    bank = FeatureBank(config.bank, self._read, stage.frozen, images, ids, **position)
+                if done == 0:
+                    with torch.no_grad():
+                        stage.prepare(self._task_data(task))
+            self._train_stage(task, index, stage, plan, start if done else None, bank if banked else None)
+
+    def _plan(self, task: Task, index: int, stage: Stage) -> StagePlan:
+        return StagePlan(
+            self.memory.stage_ids(task, stage.data),
+            seed=self.config.seed,
+            task=task.index,
+            stage=index,
+            epochs=stage.epochs,
+            views=stage.views,
+            batch_size=self.config.train.batch_size,
+            ranks=self.runtime.ranks.world_size,
+            max_steps=self.config.train.max_steps,
+            min_tail=self.config.train.min_tail,
+        )
+
+    def _train_stage(
+        self,
+        task: Task,
+        index: int,
+        stage: Stage,
+        plan: StagePlan,
+        resumed: Progress | None,
+        bank: FeatureBank | None,
+    ) -> None:
+        settings, first_step = self.config.train, resumed["step"] if resumed else 0
+        with self._clock.part("setup"):
+            step = TrainStep(
+                self.method,
+                stage,
+                task,
+                self.runtime,
+                batch_size=settings.batch_size,
+                clip_norm=settings.clip_norm,
+                banked=bank is not None,
+                log_prior=self._log_prior(task, stage) if settings.rebalance == "prior" else None,
+            )
+            if resumed:
+                step.optimizers.load(resumed["optimizers"])
+        self.saver.begin_stage()
+        watched = self.monitor.stage(task.index, index, stage.name, plan, first_step)
+        with self._clock.part("steps"), watched as monitor, closing(step):
+            for done in run_stage(
+                stage,
+                step,
+                plan,
+                first_step,
+                loader=self.loader,
+                images=self.scenario.train,
+                runtime=self.runtime,
+                monitor=monitor,
+                bank=bank,
+            ):
+                if self.saver.is_due(lambda: monitor.read_losses(step), last=done == plan.steps):
+                    monitor.log_losses(step)
+                    optimizers = step.optimizers.state() if done < plan.steps else {}
+                    self._save(task, Progress(stage=index, step=done, optimizers=optimizers, **self._spent()))
+                if self.config.eval.every and done % (self.config.eval.every * plan.steps_per_epoch) == 0:
+                    with self._clock.part("evaluation"):
+                        step.share_statistics()
+                        accuracy = self._evaluator.scores(task)["head"]["top1"]
+                        self.monitor.scalars({"during_training": accuracy}, "accuracy")
+
+    def _class_counts(self, task: Task, data: str) -> Tensor:
+        labels = self.scenario.train.labels[self.memory.stage_ids(task, data)]
+        return torch.from_numpy(np.bincount(labels, minlength=task.num_seen)).to(self.runtime.device)
+
+    def _log_prior(self, task: Task, stage: Stage) -> Tensor:
+        """A class that the stage never shows is all but left out of the softmax."""
+        counts = self._class_counts(task, stage.data)
+        return (counts / counts.max()).clamp(min=1e-12).log()
+
+    def _task_data(self, task: Task) -> TaskData:
+        images, ids = self.scenario.train, self.memory.new_ids(task)
+        return TaskData(
+            counts=self._class_counts(task, "all"),
+            new_labels=torch.from_numpy(images.labels[ids]).to(self.runtime.device),
+            new_features=lambda extractor: self._read([extractor], images, ids).float(),
+        )
+
+    def _start_counting(self, earlier: Spent | None = None) -> None:
+        """`earlier` is what the task took before it was interrupted."""
+        earlier = earlier or Spent(seconds=0, time={}, steps=0)
+        self._time_before = Counter(self._clock.read())
+        self._time_before.subtract(earlier["time"])
+        self._started_at = time.perf_counter() - earlier["seconds"]
+        self._steps_before = self.monitor.steps_done - earlier["steps"]
+
+    def _spent(self) -> Spent:
+        parts = Counter(self._clock.read())
+        parts.subtract(self._time_before)
+        seconds = time.perf_counter() - self._started_at
+        return Spent(seconds=seconds, time=dict(parts), steps=self.monitor.steps_done - self._steps_before)
+
+    def _save(self, task: Task, progress: Progress | None) -> None:
+        with self._clock.part("saving"):
+            weights = self.method.state_dict()
+            # A step's gradient can spoil the weights with no later loss to show it.
+            finite = torch.stack([tensor.isfinite().all() for tensor in weights.values()]).tolist()
+            if not all(finite):
+                raise DivergedError(
+                    f"{list(weights)[finite.index(False)]} is not finite in task {task.index + 1}"
+                )
+            self.monitor.flush()
+            self.saver.save(
+                LearntState(
+                    model=dict(weights),
+                    memory=self.memory.state(),
+                    prototypes=self.prototypes,
+                    history=self.history,
+                    progress=progress,
+                )
+            )

@@ -1,0 +1,113 @@
+"""The optimisers of a stage, their learning rates and the loss scale."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cpns.configs.schema import Schedule
+from cpns.engine.runtime.apex import apex_fused_sgd
+
+
+def learning_rate(schedule: Schedule, step: int, steps_per_epoch: int) -> float:
+    epoch = step // steps_per_epoch
+    if schedule.decay == "constant":
+        return schedule.lr
+    if schedule.decay == "step":
+        return schedule.lr * 0.1 ** sum(epoch >= milestone for milestone in schedule.milestones)
+    elapsed = step / steps_per_epoch if schedule.decay == "cosine_by_step" else epoch
+    return schedule.lr * (1 + math.cos(math.pi * elapsed / schedule.epochs)) / 2
+
+
+class Optimizers:
+    def __init__(
+        self,
+        groups: Sequence[tuple[list[nn.Parameter], Schedule]],
+        *,
+        kind: str,
+        device: torch.device,
+        clip_norm: float | None,
+        scale_loss: bool,
+        capturable: bool,
+    ) -> None:
+        self._groups, self._clip_norm = groups, clip_norm
+        self._optimizers = [_build(*group, kind, device, capturable) for group in groups]
+        # From the default of 2¹⁶, every stage would lose its first steps to overflow. So start low and climb.
+        self._scaler = torch.amp.GradScaler(device.type, 2.0**10, growth_interval=500, enabled=scale_loss)
+        self.rates = [schedule.lr for _, schedule in groups]
+
+    def set_rates(self, step: int, steps_per_epoch: int) -> None:
+        rates = [learning_rate(schedule, step, steps_per_epoch) for _, schedule in self._groups]
+        if rates == self.rates:
+            return
+        self.rates = rates
+        for optimizer, rate in zip(self._optimizers, rates, strict=True):
+            (group,) = optimizer.param_groups
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(rate)  # in place: a captured step reads this very address
+            else:
+                group["lr"] = rate
+
+    def state(self) -> dict[str, Any]:
+        """Momenta and the loss scale, by parameter. Nothing in it depends on the device or the kernels."""
+        momenta = [
+            [dict(optimizer.state[parameter]) for parameter in parameters]
+            for optimizer, (parameters, _) in zip(self._optimizers, self._groups, strict=True)
+        ]
+        return {"momenta": momenta, "scaler": self._scaler.state_dict()}
+
+    def tensors(self) -> list[tuple[str, Tensor]]:
+        """All that an update writes besides the parameters, each with its kind."""
+        states = [state for optimizer in self._optimizers for state in optimizer.state.values()]
+        named = [item for state in (*states, vars(self._scaler)) for item in state.items()]
+        return [(name.lstrip("_"), value) for name, value in named if isinstance(value, Tensor)]
+
+    def load(self, state: dict[str, Any]) -> None:
+        for optimizer, momenta in zip(self._optimizers, state["momenta"], strict=True):
+            (group,) = optimizer.param_groups
+            for parameter, stored in zip(group["params"], momenta, strict=True):
+                for name, tensor in stored.items():
+                    if name == "step":
+                        restored = tensor.to(parameter.device if group["fused"] else "cpu", copy=True)
+                    else:
+                        restored = torch.empty_like(parameter).copy_(tensor)  # fused kernels need its layout
+                    optimizer.state[parameter][name] = restored
+        if state["scaler"]:
+            self._scaler.load_state_dict(state["scaler"])
+
+    def clear_gradients(self) -> None:
+        for parameters, _ in self._groups:
+            for parameter in parameters:
+                parameter.grad = None
+
+    def minimise(self, loss: Tensor) -> None:
+        self._scaler.scale(loss).backward()
+        for optimizer, (parameters, _) in zip(self._optimizers, self._groups, strict=True):
+            # Each group by itself, or the large gradient of CPNS's projector would shrink the host's steps.
+            if self._clip_norm:
+                self._scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(parameters, self._clip_norm)
+            self._scaler.step(optimizer)
+        self._scaler.update()
+
+
+def _build(
+    parameters: list[nn.Parameter], schedule: Schedule, kind: str, device: torch.device, capturable: bool
+) -> torch.optim.Optimizer:
+    rate = torch.tensor(schedule.lr, device=device) if capturable else schedule.lr
+    shared: dict[str, Any] = {"lr": rate, "weight_decay": schedule.weight_decay}
+    fused = True if kind != "plain" else None
+    if schedule.optimizer == "adam":
+        betas = (schedule.momentum, 0.999)
+        return torch.optim.Adam(parameters, betas=betas, fused=fused, capturable=capturable, **shared)
+    shared["momentum"] = schedule.momentum
+    if kind == "apex":
+        return apex_fused_sgd(device)(parameters, **shared)
+    optimizer = torch.optim.SGD(parameters, fused=fused, **shared)
+    # The fused kernel leaves its momentum uninitialised if the loss scaler skips the first step.
+    # Starting from zero gives the same updates.
+    for parameter in parameters:
+        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer

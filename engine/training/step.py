@@ -1,0 +1,174 @@
+"""One training step of any stage of any method: frozen features, loss, gradients, update."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import cache, partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import update_bn
+
+from cpns.engine.methods.base import Method, Stage
+from cpns.engine.methods.batch import Batch
+from cpns.engine.models.backbones import Extractor
+from cpns.engine.models.frozen import Forward
+from cpns.engine.runtime.capture import CapturedStep
+from cpns.engine.runtime.replay_check import replay_mismatch
+from cpns.engine.runtime.runtime import Runtime
+from cpns.engine.runtime.streams import fork, on_stream
+from cpns.engine.training.meter import Meter
+from cpns.engine.training.optimizers import Optimizers
+from cpns.pipelines.scenario import Task
+
+
+class _Objective(nn.Module):
+    """Only what the stage trains, so that DDP knows nothing of the frozen extractors."""
+
+    def __init__(self, stage: Stage, meter: Meter) -> None:
+        super().__init__()
+        self.trained = nn.ModuleList(module for group in stage.groups for module in group.modules)
+        self._loss, self._meter = stage.loss, meter
+
+    def forward(self, batch: Batch) -> Tensor:
+        losses = self._loss(batch)
+        self._meter.add(losses.terms, losses.diagnostics)
+        weighted = [term * losses.weights.get(name, 1) for name, term in losses.terms.items()]
+        return sum(weighted[1:], weighted[0])
+
+
+class TrainStep:
+    """Call it with this rank's images, the global batch's labels, and the joined features that are known.
+
+    Those are the frozen extractors' if `banked`, and then those of `fixed` if they were computed ahead.
+    """
+
+    def __init__(
+        self,
+        method: Method,
+        stage: Stage,
+        task: Task,
+        runtime: Runtime,
+        *,
+        batch_size: int,
+        clip_norm: float | None = None,
+        banked: bool = False,
+        log_prior: Tensor | None = None,
+    ) -> None:
+        self._runtime, self._task, self._batch_size = runtime, task, batch_size
+        self._log_prior = log_prior
+        self.meter = Meter(runtime.ranks)
+        self._objective: nn.Module = _Objective(stage, self.meter)
+        method.eval().requires_grad_(False)
+        self._objective.train().requires_grad_(True)
+        self.fixed = runtime.freeze([*([] if banked else stage.frozen), *stage.teachers])
+        self._widths = [extractor.width for extractor in (*stage.frozen, *stage.teachers)]
+        self._frozen_count, self._banked = len(stage.frozen), banked
+        self._sizes_seen: set[int] = set()
+        self.optimizers = Optimizers(
+            [
+                (list(nn.ModuleList(group.modules).parameters()), group.schedule.resized(stage.epochs))
+                for group in stage.groups
+            ],
+            kind=runtime.settings.optimizer,
+            device=runtime.device,
+            clip_norm=clip_norm,
+            scale_loss=runtime.precision == "fp16",
+            capturable=runtime.cuda_graph,
+        )
+        stream = runtime.capture_stream if runtime.cuda_graph else None
+        if runtime.ranks.world_size > 1:
+            if stream:
+                stream.wait_stream(torch.cuda.current_stream())  # which has just written the parameters
+            # PyTorch 2.14 renames `broadcast_buffers`, and 2.11 lacks the new name.
+            with on_stream(stream), warnings.catch_warnings(action="ignore", category=FutureWarning):
+                # Training never reads the running statistics, so they are shared once, when it ends.
+                self._objective = DistributedDataParallel(
+                    self._objective, broadcast_buffers=False, gradient_as_bucket_view=True
+                )
+            if stream:
+                torch.cuda.current_stream().wait_stream(stream)
+        self._captured: CapturedStep | None = None
+        if stream:
+            # DDP times its first ten steps with events, which cannot be recorded.
+            eager_steps = 3 if runtime.ranks.world_size == 1 else 11
+            self._captured = CapturedStep(self._step, stream, eager_steps, runtime.clock, self._replays_right)
+
+    def __call__(self, images: Tensor, labels: Tensor, *known: Tensor) -> None:
+        size = len(labels)
+        with (
+            nullcontext() if size in self._sizes_seen else self._runtime.first_call(size == self._batch_size)
+        ):
+            self._sizes_seen.add(size)
+            (self._captured or self._step)(images, labels, *known)
+
+    def settle_statistics(self, batches: list[Tensor]) -> None:
+        """Measure the trained extractors' BatchNorm statistics anew, at the weights that they have now."""
+        for module in self._objective.modules():
+            if isinstance(module, Extractor):
+                update_bn(
+                    [images.contiguous(memory_format=self._runtime.memory_format) for images in batches],
+                    module,
+                )
+
+    def share_statistics(self) -> None:
+        """Give every rank the first one's BatchNorm statistics, so that all hold the same model."""
+        for buffer in self._objective.buffers():
+            self._runtime.ranks.copy_from_main_(buffer)
+
+    def close(self) -> None:
+        """Free the gradients and the graphs now; the graphs refer back to this object."""
+        self.optimizers.clear_gradients()
+        if self._captured:
+            self._captured.release()
+        self._captured = None
+
+    def _replays_right(self, eager: Callable[[], None], replay: Callable[[], None]) -> bool:
+        written = [*self._objective.named_parameters(), *self._objective.named_buffers()]
+        state = [(name.rpartition(".")[2], tensor) for name, tensor in written]
+        state += [*self.optimizers.tensors(), *self.meter.tensors()]
+        if kind := replay_mismatch(eager, replay, state, self._runtime.ranks):
+            self._runtime.give_up_capturing(f"a replayed step left another {kind} than the eager one")
+        return not kind
+
+    def _step(self, images: Tensor, labels: Tensor, *known: Tensor) -> None:
+        runtime = self._runtime
+        self.optimizers.clear_gradients()
+        images = images.contiguous(memory_format=runtime.memory_format)
+        forward = runtime.forward(full_batch=len(labels) == self._batch_size)
+        streams: Sequence[torch.cuda.Stream | None] = [*runtime.frozen_streams] or [None]
+        joins = [
+            fork(stream, partial(self.fixed, images, forward, lane, len(streams)))
+            for lane, stream in enumerate(streams if len(known) == self._banked else [])
+        ]
+
+        @cache
+        def await_fixed() -> tuple[list[Tensor], list[Tensor]]:
+            features = [each for join in joins for each in join()]
+            if known:
+                widths = self._widths[: len(self._widths) - len(features)]
+                joined = known[0] if len(known) == 1 else torch.cat(known, dim=1)
+                features[:0] = (part.contiguous() for part in joined.split(widths, dim=1))
+            return features[: self._frozen_count], features[self._frozen_count :]
+
+        batch = Batch(
+            images,
+            labels,
+            num_old=self._task.num_old,
+            log_prior=self._log_prior,
+            ranks=runtime.ranks,
+            kernels=runtime.loss_kernel,
+            run_trained=partial(self._run_trained, forward),
+            await_fixed=await_fixed,
+        )
+        with runtime.autocast():
+            loss = self._objective(batch)
+        await_fixed()  # a stream must rejoin even if the loss did not ask for it
+        self.optimizers.minimise(loss)
+
+    def _run_trained(self, forward: Forward, extractors: Sequence[nn.Module], images: Tensor) -> list[Tensor]:
+        first, *others = extractors
+        stream = self._runtime.branch_stream if others else None
+        join_others = fork(stream, lambda: [forward(extractor, images) for extractor in others])
+        return [forward(first, images), *join_others()]

@@ -1,0 +1,66 @@
+"""How much a run will train and hold, known before it starts."""
+
+import math
+
+import numpy as np
+import torch
+
+from cpns.configs.errors import UserError
+from cpns.configs.schema import Config
+from cpns.engine.memory.exemplars import quota
+from cpns.engine.methods.base import Method, Stage
+from cpns.engine.models.backbones import build_extractor
+from cpns.engine.runtime.runtime import Runtime
+from cpns.pipelines.scenario import Scenario
+
+
+def scaled_epochs(config: Config, epochs: int) -> int:
+    return max(1, round(epochs * config.train.epoch_scale))
+
+
+def stage_epochs(config: Config, stage: Stage, images: int) -> int:
+    for_min_steps = math.ceil(config.train.min_steps / max(1, images // config.train.batch_size))
+    return scaled_epochs(config, max(stage.epochs, for_min_steps))
+
+
+def task_sizes(config: Config, scenario: Scenario) -> list[int]:
+    """The number of training images of each task, exemplars included."""
+    counts = np.bincount(scenario.train.labels)
+    return [
+        int(counts[task.num_old : task.num_seen].sum())
+        + int(counts[: task.num_old].clip(max=quota(config.memory, max(task.num_old, 1))).sum())
+        for task in scenario.tasks
+    ]
+
+
+def estimate_steps(config: Config, scenario: Scenario, first_task: int = 0) -> int:
+    """Without a plug-in's stages: enough to tell whether compiling will pay."""
+    total = 0
+    for index, size in enumerate(task_sizes(config, scenario)[first_task:], first_task):
+        epochs = scaled_epochs(config, (config.train.later if index else config.train.first).epochs)
+        steps = epochs * -(-size // config.train.batch_size)
+        total += min(steps, config.train.max_steps or steps)
+    return total
+
+
+def check_memory(config: Config, method: Method, scenario: Scenario) -> None:
+    classes, needed = scenario.tasks[-1].num_seen, method.keeps_exemplars + bool(method.reserved_share)
+    if quota(config.memory, classes) < needed:
+        raise UserError(
+            f"The memory is too small for {classes} classes. "
+            f"Set memory.total to {needed * classes} or more, or memory.per_class to {needed} or more."
+        )
+
+
+def check_bank_size(config: Config, scenario: Scenario, runtime: Runtime) -> None:
+    if not config.bank.views:
+        return
+    with torch.device("meta"):
+        width = build_extractor(config.model).width
+    features = max(size * frozen for frozen, size in enumerate(task_sizes(config, scenario)))
+    gigabytes = features * config.bank.views * width * runtime.dtype.itemsize / 1e9
+    if gigabytes > config.bank.max_gb:
+        raise UserError(
+            f"The feature bank would grow to {gigabytes:.3g} GB on each rank, and bank.max_gb is "
+            f"{config.bank.max_gb:g}. Raise that, or lower bank.views."
+        )

@@ -1,0 +1,1 @@
+"""The CPNS loss."""

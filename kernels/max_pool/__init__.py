@@ -1,0 +1,1 @@
+"""Pooling for stems that ran as one convolution."""

@@ -1,0 +1,1 @@
+"""The augmentation policy, its draws, and Pillow's reference views."""

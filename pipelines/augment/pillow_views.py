@@ -1,0 +1,111 @@
+"""The reference for every view: Pillow's own operations, one image at a time."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image, ImageEnhance, ImageOps
+from torch import Tensor
+
+from cpns.kernels.augment.params import AugmentParams, Op
+from cpns.pipelines.augment.draws import draw_crop_boxes, draw_params
+from cpns.pipelines.augment.policy import Policy
+from cpns.pipelines.decode import load_picture, naming_faults, require_size, rgb_picture
+from cpns.pipelines.index import ImageSet
+from cpns.pipelines.plan import Request
+
+_GREY = (128, 128, 128)
+_LONGEST_RESIZE = 64  # in sides of a view
+_NEAREST, _BILINEAR, _BICUBIC = Image.Resampling.NEAREST, Image.Resampling.BILINEAR, Image.Resampling.BICUBIC
+
+
+def _affine(view: Image.Image, matrix: tuple[float, ...], resample: Image.Resampling) -> Image.Image:
+    return view.transform(view.size, Image.Transform.AFFINE, matrix, resample, fillcolor=_GREY)
+
+
+_OPERATIONS: dict[Op, Callable[[Image.Image, float], Image.Image]] = {
+    Op.NONE: lambda view, _: view,
+    Op.SHEAR_X: lambda view, slope: _affine(view, (1, slope, 0, 0, 1, 0), _BICUBIC),
+    Op.SHEAR_Y: lambda view, slope: _affine(view, (1, 0, 0, slope, 1, 0), _BICUBIC),
+    Op.TRANSLATE_X: lambda view, share: _affine(view, (1, 0, share * view.width, 0, 1, 0), _NEAREST),
+    Op.TRANSLATE_Y: lambda view, share: _affine(view, (1, 0, 0, 0, 1, share * view.height), _NEAREST),
+    Op.ROTATE: lambda view, degrees: view.rotate(degrees, _NEAREST, fillcolor=_GREY),
+    Op.COLOR: lambda view, factor: ImageEnhance.Color(view).enhance(factor),
+    Op.CONTRAST: lambda view, factor: ImageEnhance.Contrast(view).enhance(factor),
+    Op.SHARPNESS: lambda view, factor: ImageEnhance.Sharpness(view).enhance(factor),
+    Op.BRIGHTNESS: lambda view, factor: ImageEnhance.Brightness(view).enhance(factor),
+    Op.POSTERIZE: lambda view, bits: ImageOps.posterize(view, int(bits)),
+    Op.SOLARIZE: lambda view, threshold: ImageOps.solarize(view, int(np.ceil(threshold))),
+    Op.AUTOCONTRAST: lambda view, _: ImageOps.autocontrast(view),
+    Op.EQUALIZE: lambda view, _: ImageOps.equalize(view),
+    Op.INVERT: lambda view, _: ImageOps.invert(view),
+}
+
+
+def _apply_edits(view: Image.Image, params: AugmentParams, row: int) -> Image.Image:
+    down, right = params.shift[row].tolist()
+    view = view.transform(
+        view.size, Image.Transform.AFFINE, (1, 0, right, 0, 1, down), fillcolor=(params.fill,) * 3
+    )
+    if params.flip[row]:
+        view = ImageOps.mirror(view)
+    if params.brightness[row] != 1:
+        view = ImageEnhance.Brightness(view).enhance(float(params.brightness[row]))
+    for op, strength in zip(params.ops[row].tolist(), params.strengths[row].tolist(), strict=True):
+        view = _OPERATIONS[Op(op)](view, strength)
+    top, left, bottom, right = params.cutout[row].tolist()
+    view.paste((0, 0, 0), (left, top, right, bottom))
+    return view
+
+
+def central_crop(picture: Image.Image, policy: Policy) -> Image.Image:
+    size = policy.size
+    height, width, top, left = policy.evaluation_window(picture.height, picture.width)
+    if max(height, width) <= _LONGEST_RESIZE * size:
+        return picture.resize((width, height), _BILINEAR).crop((left, top, left + size, top + size))
+    # A strip of 1 × 10,000 pixels would be resized to gigabytes. Its window alone differs only in rounding.
+    across, down = picture.width / width, picture.height / height
+    right, bottom = min((left + size) * across, picture.width), min((top + size) * down, picture.height)
+    return picture.resize((size, size), _BILINEAR, (left * across, top * down, right, bottom))
+
+
+def evaluation_tensor(picture: Image.Image, policy: Policy, honour_exif: bool) -> Tensor:
+    """The loaders' evaluation view, float32 [3, size, size], of a picture as `Image.open` gives it.
+
+    Unlike the loaders, a "pad" policy takes any size here: the shorter side is resized, and the centre cut.
+    """
+    with naming_faults(str(getattr(picture, "filename", "") or "in memory")):
+        picture = rgb_picture(picture, honour_exif)
+    scaled = torch.from_numpy(np.array(central_crop(picture, policy))).float().div_(255)
+    mean, std = torch.tensor([policy.mean, policy.std], dtype=torch.float32)
+    return scaled.sub_(mean).div_(std).permute(2, 0, 1).contiguous()
+
+
+def crop_views(picture: Image.Image, policy: Policy, seeds: NDArray[np.uint64] | None) -> list[Image.Image]:
+    """The picture at the policy's size: once for each seed, or once for evaluation."""
+    size = policy.size
+    if policy.crop == "pad":
+        return [picture] * (1 if seeds is None else len(seeds))
+    if seeds is None:
+        return [central_crop(picture, policy)]
+    boxes = draw_crop_boxes(np.tile([picture.height, picture.width], (len(seeds), 1)), seeds, policy.min_area)
+    return [
+        picture.crop((left, top, left + width, top + height)).resize((size, size), _BILINEAR)
+        for top, left, height, width in boxes.tolist()
+    ]
+
+
+def render(images: ImageSet, request: Request, policy: Policy) -> Tensor:
+    """A request's views as uint8 [views * b, size, size, 3], on the CPU."""
+    seeds, count = request.view_seeds, len(request.ids)
+    params = None if seeds is None else draw_params(policy, seeds.ravel())
+    pixels = np.empty((request.views * count, policy.size, policy.size, 3), np.uint8)
+    for column, image_id in enumerate(request.ids.tolist()):
+        picture = load_picture(images, image_id)
+        if policy.crop == "pad":
+            require_size(images, image_id, (picture.height, picture.width), policy.size)
+        for view, crop in enumerate(crop_views(picture, policy, None if seeds is None else seeds[:, column])):
+            row = view * count + column
+            pixels[row] = np.asarray(crop if params is None else _apply_edits(crop, params, row))
+    return torch.from_numpy(pixels)

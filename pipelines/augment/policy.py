@@ -1,0 +1,68 @@
+"""How images become a network's input. `draws` turns a policy and seeds into each view's parameters."""
+
+import math
+from dataclasses import dataclass
+
+from cpns.configs.errors import UserError
+from cpns.configs.schema import Config
+from cpns.pipelines.augment.autoaugment import SUB_POLICIES
+
+
+@dataclass(frozen=True)
+class Policy:
+    size: int  # the side of a view
+    crop: str  # "pad": pad and crop images of that size | "resized": a random resized crop
+    padding: int  # pixels a side, for "pad"
+    flip: bool
+    brightness: float  # the factor is uniform on 1 ± this
+    autoaugment: str  # "none" | "cifar10" | "imagenet"
+    cutout: int  # the side of the black box; 0 for none
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    fill: int = 0  # the grey level of the padding
+    min_area: float = 0.08  # the smallest share of an image that a "resized" crop covers
+
+    def __post_init__(self) -> None:
+        tables = ("none", *SUB_POLICIES)
+        rules = {
+            "size": (self.size >= 1, "at least 1"),
+            "crop": (self.crop in ("pad", "resized"), "pad or resized"),
+            "padding": (self.padding >= 0, "0 or more"),
+            "fill": (0 <= self.fill <= 255, "from 0 to 255"),
+            "min_area": (0 < self.min_area <= 1, "above 0 and at most 1"),
+            "brightness": (0 <= self.brightness <= 1, "from 0 to 1"),
+            "autoaugment": (self.autoaugment in tables, f"one of {', '.join(tables)}"),
+            "cutout": (self.cutout >= 0, "0 or more"),
+            "mean": (len(self.mean) == 3 and all(map(math.isfinite, self.mean)), "three numbers"),
+            "std": (len(self.std) == 3 and all(0 < s < math.inf for s in self.std), "three positive numbers"),
+        }
+        for name, (holds, wanted) in rules.items():
+            if not holds:
+                raise UserError(f"The image setting {name} is {getattr(self, name)!r}. It must be {wanted}.")
+
+    def evaluation_window(self, height: int, width: int) -> tuple[int, int, int, int]:
+        """The height and width to resize to, and the top and left of the central crop.
+
+        The rounding is that of torchvision's Resize and CenterCrop. "pad" leaves no margin to cut off.
+        """
+        shorter = self.size if self.crop == "pad" else round(self.size * 256 / 224)
+        longer = int(shorter * max(height, width) / min(height, width))
+        height, width = (shorter, longer) if height <= width else (longer, shorter)
+        return height, width, round((height - self.size) / 2), round((width - self.size) / 2)
+
+
+def make_policy(config: Config) -> Policy:
+    augment = config.augment
+    return Policy(
+        size=config.data.image_size,
+        crop=augment.crop,
+        padding=augment.padding,
+        fill=augment.fill,
+        min_area=augment.min_area,
+        flip=augment.flip,
+        brightness=augment.brightness,
+        autoaugment=augment.autoaugment if augment.strong else "none",
+        cutout=augment.cutout if augment.strong else 0,
+        mean=tuple(augment.mean),
+        std=tuple(augment.std),
+    )

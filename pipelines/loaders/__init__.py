@@ -1,0 +1,1 @@
+"""From image ids to batches."""

@@ -1,0 +1,110 @@
+from dataclasses import asdict
+
+import pytest
+
+from cpns.configs.compose import load_config
+from cpns.configs.errors import UserError
+from cpns.configs.schema import learning_settings
+from cpns.engine import cli
+from cpns.engine.methods.build import make_method
+from support import ON_CPU, TINY
+
+
+def test_a_published_split_brings_its_stem_and_ones_own_changes_nothing_else():
+    published = load_config(["+exp=imagenet100_der", "split=50-10"])
+    own = load_config(["+exp=imagenet100_der", "scenario.base=50"])
+    assert (published.scenario.base, published.model.stem, own.model.stem) == (50, "fine", "standard")
+
+
+@pytest.mark.parametrize(
+    ("preset", "epochs"), [("cifar100_small", (4, 1, 12)), ("cifar100_mini", (6, 1, None))]
+)
+def test_the_reduced_protocols_shorten_the_stages_of_cpns(preset, epochs):
+    plugin = load_config([f"+exp={preset}", "method=tagfex", "plugin=cpns"]).plugin
+    assert (plugin.intra_epochs, plugin.projector.epochs, plugin.joint_epochs) == epochs
+
+
+def test_a_budget_on_the_command_line_replaces_the_presets():
+    memory = load_config(["+exp=cifar100_der", "memory.per_class=20"]).memory
+    assert (memory.total, memory.per_class) == (None, 20)
+
+
+def test_sweeps_get_their_own_folders_and_a_longer_run_keeps_its_own():
+    def folder(*overrides):
+        return load_config(["+exp=cifar100_der_cpns", *overrides]).run.dir
+
+    assert len({folder(), folder("seed=2"), folder("plugin.lam=0.1"), folder("runtime=plain")}) == 4
+    assert folder() != folder("runtime.steps_ahead=2")
+    assert folder() == folder("scenario.max_tasks=2", "eval.every=5")
+
+
+def test_the_runtime_is_no_part_of_the_recipe():
+    assert learning_settings(asdict(load_config(["+exp=demo"]))) == learning_settings(
+        asdict(load_config(["+exp=demo", "runtime=plain"]))
+    )
+
+
+@pytest.mark.parametrize("path", ["/data/my photos (2)/été,[x]=1", "~/it's"])
+def test_paths_need_no_quoting(path):
+    assert load_config(["+exp=demo", f"data.root={path}"]).data.root == path
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.batchsize=8", "Did you mean train.batch_size"),
+        ("+train.batchsize=8", "batchsize"),
+        ("+trian.batch_size=8", "trian"),
+        ("plugin.lamda=1", "Did you mean plugin.lam"),
+        ("+plugin.lamda=1", "lamda"),
+        ("+method.typo=1", "typo"),
+        ("train.batch_size=many", "train.batch_size"),
+        ("train.batch_size=0", "above 0"),
+        ("train.later.lr=nan", "finite"),
+        ("method=tagfx", "Did you mean tagfex"),
+        ("runtime.compile=maybe", "one of auto, true, false"),
+        ("runtime.steps_ahead=many", "auto or from 0 to 16"),
+        ("runtime.steps_ahead=-1", "auto or from 0 to 16"),
+        ("plugin.surrogate=exp", "probability, log"),
+        ("scenario.increment=[2,0]", "above 0"),
+        ("scenario.increment=two", "whole number"),
+        ("split=50-10", "not a published split of digits"),
+        ("seed", "key=value"),
+        ("seed=[1", "Cannot read"),
+    ],
+)
+def test_a_mistake_is_named(override, message):
+    with pytest.raises(UserError, match=message):
+        make_method(load_config(["+exp=demo", override]))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "Name a preset"),
+        (["+exp=cifar100_dre"], "Did you mean cifar100_der"),
+        (["+exp=imagenet1k_tagfex_cpns", "data.root=no-such-folder"], "no-such-folder"),
+        (["+exp=folder"], "data.root=DIR"),
+        (["+exp=folder", "data.root=no-such-folder"], "no-such-folder"),
+        ([*TINY, "model.backbone=timm/resnet81"], "resnet81"),
+        ([*TINY, "method=bic", "plugin=none", "memory.total=11"], "Set memory.total to 12 or more"),
+        ([*TINY, "method=foster", "bank.views=4"], "cannot use the feature bank"),
+        ([*TINY, "method=custom", "method._target_=os.system"], "no subclass"),
+        ([*TINY, "memory.total=5"], "Set memory.total to 6 or more"),
+        ([*TINY, "memory.per_class=2"], "exactly one"),
+        ([*TINY, "train.batch_size=1"], "global batch"),
+        ([*TINY, *ON_CPU, "runtime.cuda_graph=true"], "no GPU"),
+        ([*TINY, *ON_CPU, "runtime.optimizer=apex"], "apex needs"),
+        ([*TINY, "runtime.kernels=triton", "plugin.distance=mse"], "serves only"),
+        ([*TINY, "bank.views=4", "bank.max_gb=1e-5"], "bank.max_gb"),
+    ],
+)
+def test_the_command_refuses_in_a_few_lines_and_leaves_nothing(
+    arguments, message, capsys, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    assert cli.main(["train", *arguments]) == 1
+    error = capsys.readouterr().err
+    assert message in error
+    assert len(error.splitlines()) <= 3
+    assert not list(tmp_path.iterdir())

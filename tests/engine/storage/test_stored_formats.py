@@ -1,0 +1,71 @@
+"""What a release has stored opens in every later one.
+
+The fixtures are the runs of `tests/fixtures/write.py`. Never write a released version's again.
+"""
+
+import json
+import shutil
+
+import pytest
+import torch
+from PIL import Image
+
+from cpns.configs.compose import load_config
+from cpns.engine import cli, load
+from support import ON_CPU, ROOT, SMALLEST, checkpoint_of, probe, results_of, same_weights, train
+
+V1 = ROOT / "tests/fixtures/v1"
+EXPECTED = json.loads((V1 / "logits.json").read_text())
+RELEASED_FOLDERS = json.loads((ROOT / "tests/fixtures/released_folders.json").read_text())
+
+
+@pytest.fixture(params=["v1", "v2"])
+def stored_runs(request):
+    return ROOT / "tests/fixtures" / request.param
+
+
+def logits_of(stored_runs, name):
+    return json.loads((stored_runs / "logits.json").read_text())[name]
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_stored_model_gives_the_logits_that_it_gave(stored_runs, name):
+    assert probe(stored_runs / name) == pytest.approx(logits_of(stored_runs, name), abs=1e-4)
+
+
+def test_a_run_stored_inside_a_stage_goes_on(stored_runs, tmp_path):
+    run = shutil.copytree(stored_runs / "interrupted", tmp_path / "run")
+    stored = checkpoint_of(run)
+    assert (stored["progress"]["stage"], stored["progress"]["step"]) == (2, 1)
+    assert train(run, *SMALLEST)["accuracy"][0] == results_of(stored_runs / "tagfex-cpns")["accuracy"][0]
+    assert probe(run) == pytest.approx(logits_of(stored_runs, "tagfex-cpns"), abs=1e-3)
+
+
+def test_classes_are_added_to_a_stored_run(stored_runs, tmp_path):
+    (tmp_path / "data/grey").mkdir(parents=True)
+    for level in range(5):
+        Image.new("L", (8, 8), 50 * level).save(tmp_path / f"data/grey/{level}.png")
+    source, out = stored_runs / "tagfex-cpns", tmp_path / "out"
+    assert cli.main(["add", str(source), "--data", str(tmp_path / "data"), "--out", str(out), *ON_CPU]) == 0
+    assert results_of(out)["classes"] == [*results_of(source)["classes"], "grey"]
+    assert same_weights(load(out).extractors[1].state_dict(), load(source).extractors[1].state_dict())
+
+
+def test_stored_results_are_reported(tmp_path):
+    pytest.importorskip("matplotlib")
+    assert cli.main(["report", str(V1 / "tagfex-cpns"), "--out", str(tmp_path)]) == 0
+    assert str(results_of(V1 / "tagfex-cpns")["avg"]) in (tmp_path / "tables/results.csv").read_text()
+
+
+@pytest.mark.parametrize(("command", "folder"), RELEASED_FOLDERS.items(), ids=list(RELEASED_FOLDERS))
+def test_a_command_finds_the_folder_that_a_release_gave_it(command, folder):
+    assert load_config(command.split()).run.dir == folder
+
+
+def test_the_time_that_a_first_version_checkpoint_did_not_divide_is_kept_whole(tmp_path):
+    run = shutil.copytree(V1 / "interrupted", tmp_path / "run")
+    stored = torch.load(next((run / "checkpoints").iterdir()), weights_only=True)
+    results = train(run, *SMALLEST)
+    earlier = stored["history"][0]["seconds"] + stored["progress"]["seconds"]
+    assert results["time"]["not_recorded"] == pytest.approx(earlier)
+    assert results["time"]["steps"] > 0 and checkpoint_of(run)["version"] == 2
