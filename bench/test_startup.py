@@ -12,13 +12,16 @@ import sys
 import tempfile
 import time
 import timeit
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
+from cpns.engine.storage.fingerprint import match_images
 from cpns.pipelines.datasets.base import load_dataset
 from cpns.pipelines.scenario import build_scenario, class_order, split_into_tasks
+from cpns.pipelines.survey import take_survey
 
 SIZES = (130_000, 1_300_000)
 
@@ -51,11 +54,19 @@ def start_up(root):
 
     def cut_into_tasks():
         order = class_order(dataset.class_names, "shuffled", 1993, None)
-        build_scenario(dataset, order, split_into_tasks(len(order), None, 10), validation=0.1)
+        return build_scenario(dataset, order, split_into_tasks(len(order), None, 10), validation=0.1)
 
+    scenario = replace(cut_into_tasks(), train=dataset.train, test=dataset.test)
+    survey_start = time.process_time()
+    marks = take_survey(scenario, own_images=True).marks
+    surveyed = time.process_time()
+    match_images(marks, marks, len(dataset.class_names), set())
+    for images in scenario.splits.values():
+        images.keys()
     return {
         "files": len(dataset.train) + len(dataset.test),
-        "index_seconds": indexed - start,
+        "index_seconds": indexed - start + surveyed - survey_start,
+        "fingerprint_seconds": time.process_time() - surveyed,  # hashing the names again, and comparing
         # The best of several: a single one is so short that it can take twice as long as the next.
         "scenario_seconds": min(timeit.repeat(cut_into_tasks, timer=time.process_time, repeat=10, number=1)),
         "peak_mb": megabytes("VmHWM") - before,
@@ -77,7 +88,7 @@ def test_start_up_grows_no_faster_than_the_files(benchmark, images_a_class):
     benchmark.extra_info |= large | {"seconds": seconds, "items_per_second": SIZES[1] / seconds}
     benchmark.extra_info["smaller"] = small
     assert (small["files"], large["files"]) == SIZES
-    for figure in ("index_seconds", "scenario_seconds", "peak_mb"):
+    for figure in ("index_seconds", "fingerprint_seconds", "scenario_seconds", "peak_mb"):
         assert large[figure] < 15 * small[figure]  # ten times the files, and room for noise
 
 

@@ -57,7 +57,7 @@ def replayed(work: Callable[[], Any]) -> Callable[[], Any]:
 def configure(dataset: str, *overrides: str, ranks: Ranks | None = None) -> tuple[Config, Runtime]:
     config = load_config([f"+exp={dataset}_der", *overrides, *REHEARSAL])
     config.train.batch_size = BATCH[dataset]
-    runtime = resolve_runtime(config, ranks or Ranks(DEVICE), _STEPS_OF_A_PUBLISHED_RUN)
+    runtime = resolve_runtime(config, ranks or Ranks(DEVICE), lambda: _STEPS_OF_A_PUBLISHED_RUN)
     if runtime.compile:
         runtime._compiled = _compiled_for(dataset, config.method.name)
     return config, runtime

@@ -18,7 +18,8 @@ from cpns.configs import presets
 from cpns.configs.components import check_pair, components, default_settings
 from cpns.configs.errors import UserError
 from cpns.configs.fields import Role, flatten
-from cpns.configs.schema import Config, keys_where
+from cpns.configs.schema import TIMM_PREFIX, Config, keys_where
+from cpns.configs.unused import warn_of_unused
 
 _GROUPS = ("exp", "dataset", "split", "method", "plugin", "runtime")
 _PRESET = "exp@_global_"  # so that a user's preset needs no `# @package` line
@@ -64,22 +65,36 @@ def finish(tree: DictConfig, given: dict[str, str]) -> Config:
     config = checked(tree, given)
     if config.data.dataset == "folder" and config.data.root is None:
         raise UserError("Name the folder of your images with data.root=DIR.")
-    splits = getattr(components("dataset").get(config.data.dataset), "splits", ())
-    if "split" in given and given["split"] not in splits:
-        raise UserError(
-            f"split={given['split']} is not a published split of {config.data.dataset} "
-            f"({', '.join(splits) or 'it has none'}). Set scenario.base and scenario.increment instead."
-        )
+    if "split" in given and given["split"] not in _splits_of(config.data.dataset):
+        raise _no_such_split(given["split"], config.data.dataset)
     if config.run.source:
         raise UserError("run.source is set by `cpns add`. Use that command to start from another run.")
     if config.run.dir is None:
         config.run.dir = f"runs/{_run_name(config, given)}"
     if config.data.dataset == "folder":  # where the run would be taken for a class
         require_outside(config.run.dir, str(config.data.root), "run.dir")
+    if config.model.backbone.startswith(TIMM_PREFIX) and config.model.pretrained:  # the folder keeps its name
+        for name in ("mean", "std"):
+            usual = [getattr(each.augment, name) for each in components("dataset").values()]
+            if f"augment.{name}" not in given and getattr(config.augment, name) in usual:
+                setattr(config.augment, name, None)
     return config
 
 
-def checked(tree: DictConfig, given: dict[str, str]) -> Config:
+def _splits_of(dataset: str) -> tuple[str, ...]:
+    return getattr(components("dataset").get(dataset), "splits", ())
+
+
+def _no_such_split(split: str, dataset: str) -> UserError:
+    base, increment = (size if size.isdigit() else "N" for size in split.partition("-")[::2])
+    published = ", ".join(_splits_of(dataset)) or "it has none"
+    return UserError(
+        f"split={split} is not a published split of {dataset} ({published}). "
+        f"For tasks of other sizes, set scenario.base={base} and scenario.increment={increment} instead."
+    )
+
+
+def checked(tree: DictConfig, given: dict[str, str], is_stored: bool = False) -> Config:
     for key in given.keys() & {"method.name", "plugin.name"}:
         raise UserError(f"{key} cannot be set. Write {key.removesuffix('.name')}={given[key]}.")
     chosen = {group: default_settings(group).get(tree[group].name) for group in ("method", "plugin")}
@@ -97,7 +112,8 @@ def checked(tree: DictConfig, given: dict[str, str]) -> Config:
         if given.get(f"memory.{named}", "null") != "null" and f"memory.{other}" not in given:
             setattr(config.memory, other, None)
     check_pair(config.method.name, config.plugin.name)
-    config.validate()
+    config.validate(given if is_stored else None)
+    warn_of_unused(config, given)
     return config
 
 
@@ -105,6 +121,14 @@ def by_key(overrides: Iterable[str]) -> dict[str, str]:
     given = {}
     for override in overrides:
         key, equals, value = override.partition("=")
+        if key.startswith(("--local-rank", "--local_rank")):
+            raise UserError(
+                f"{key} comes from torch.distributed.launch. Start the command with torchrun instead."
+            )
+        if key.startswith("-"):
+            raise UserError(
+                f"Unknown option {key}. Settings are written key=value, and --help lists the options."
+            )
         if not equals:
             raise UserError(f"Cannot read {override!r}. Settings are written key=value.")
         given[key.lstrip("+").replace(_PRESET, "exp")] = value
@@ -138,6 +162,9 @@ def _explained(error: Exception, overrides: Sequence[str], config_dir: Path | No
         if group == "exp":
             known = known or [*presets.options("exp"), *presets.published_presets()]
             return UserError(f"Unknown preset {option!r}.{_suggest(option, known)} {_list_presets()}")
+        if group == "split":
+            others = [override for override in overrides if by_key([override]).keys() <= {"exp", "dataset"}]
+            return _no_such_split(option, compose("config", for_hydra(others, config_dir)).data.dataset)
         return UserError(
             f"Unknown {group} {option!r}.{_suggest(option, known)} Choose from {', '.join(known)}."
         )

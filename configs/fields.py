@@ -1,7 +1,6 @@
 """How a setting is declared: its type, default, checks and role stand in one line of a dataclass."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field, fields
 from enum import Enum, auto
@@ -20,7 +19,13 @@ class Rule(NamedTuple):
 POSITIVE = Rule("above 0", lambda value: value > 0)
 NOT_NEGATIVE = Rule("0 or more", lambda value: value >= 0)
 BELOW_ONE = Rule("at least 0 and below 1", lambda value: 0 <= value < 1)
-_FINITE = Rule("finite", lambda value: not isinstance(value, float) or math.isfinite(value))
+_FINITE = Rule("finite", lambda value: not isinstance(value, float | int) or abs(value) < 3.4e38)  # in fp32
+_FLAT = Rule("a list of plain values", lambda item: not isinstance(item, list | dict))  # OmegaConf nests them
+_NAME = Rule("a path, which cannot be empty", bool)
+
+
+def at_most(limit: float) -> Rule:
+    return Rule(f"at most {limit:,}", lambda value: value <= limit)
 
 
 def one_of(*choices: Any) -> Rule:
@@ -49,6 +54,10 @@ class Settings:
     def check(self) -> None:
         """Raise a UserError for what no rule on a single value can say. Those rules have been met."""
 
+    def unused(self) -> dict[str, str]:
+        """The settings, by name, that others leave without effect, and why. A user who gives one is told."""
+        return {}
+
     def walk(self, prefix: str = "", role: Role = Role.LEARNING) -> Iterator[tuple[str, Any, Traits]]:
         """Every setting by its dotted name, and after those of a section, the section itself."""
         for each in fields(self):
@@ -57,12 +66,15 @@ class Settings:
                 yield from value.walk(f"{prefix}{each.name}.", traits.role or role)
             yield prefix + each.name, value, traits._replace(role=traits.role or role)
 
-    def validate(self) -> None:
+    def validate(self, only: Collection[str] | None = None) -> None:
+        """A stored run has met the rules of its release, so `only` its changed settings need to meet ours."""
         for key, value, traits in self.walk():
             if isinstance(value, Settings):
                 value.check()
+            if only is not None and not any(f"{key}.".startswith(f"{each}.") for each in only):
+                continue
             items = [item for item in (value if isinstance(value, list) else [value]) if item is not None]
-            for rule in (_FINITE, *traits.rules):
+            for rule in (*[_FLAT] * isinstance(value, list), *[_NAME] * traits.path, _FINITE, *traits.rules):
                 if not all(map(rule.holds, items)):
                     raise UserError(f"{key} is {value!r}, and must be {rule.wanted}.")
         self.check()

@@ -1,6 +1,6 @@
 """The settings that all methods share. The defaults are DER's, and docs/settings.md explains them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from cpns.configs.fields import (
     Role,
     Rule,
     Settings,
+    at_most,
     flatten,
     one_of,
     setting,
@@ -21,6 +22,7 @@ from cpns.configs.fields import (
 
 TIMM_PREFIX = "timm/"
 MOST_STEPS_AHEAD = 16  # a stop waits for the steps that are queued on a GPU, up to three times as many
+_SIDE, _BATCH = at_most(4096), at_most(1_000_000)
 _BACKBONE = Rule(
     "resnet18, resnet32, convnet or timm/NAME",
     lambda name: name in ("resnet18", "resnet32", "convnet") or name.startswith(TIMM_PREFIX),
@@ -43,6 +45,9 @@ class Schedule(Settings):
     optimizer: str = setting("sgd", one_of("sgd", "adam"))
     momentum: float = setting(0.9, BELOW_ONE)  # Adam's β₁
 
+    def unused(self) -> dict[str, str]:
+        return {} if self.decay == "step" else {"milestones": f"its decay is {self.decay}, not step"}
+
     def resized(self, epochs: int) -> Self:
         """The same course over another length: a milestone moves to the first epoch past its fraction."""
         milestones = [-(-milestone * epochs // self.epochs) for milestone in self.milestones]
@@ -54,9 +59,15 @@ class DataSettings(Settings):
     dataset: str = MISSING
     root: str | None = setting(None, role=Role.COMPUTING, path=True)
     loader: str = setting("auto", one_of("auto", "resident", "dali", "torchvision"), role=Role.COMPUTING)
-    workers: int | None = setting(None, NOT_NEGATIVE, role=Role.WATCHING)
-    image_size: int = setting(MISSING, POSITIVE)
+    workers: int | None = setting(None, NOT_NEGATIVE, at_most(1024), role=Role.WATCHING)
+    image_size: int = setting(MISSING, POSITIVE, _SIDE)
     validation: float = setting(0.0, BELOW_ONE)
+    # `auto` and null are settled when a run begins, and stay so: engine/training/preprocessing.py.
+    transparency: str = setting("auto", one_of("auto", "show", "drop"), later=True)
+    bit_depth: int | None = setting(None, one_of(*range(8, 17)), later=True)
+
+    def unused(self) -> dict[str, str]:
+        return {"workers": "data.loader=resident has none"} if self.loader == "resident" else {}
 
 
 @dataclass
@@ -64,16 +75,23 @@ class AugmentSettings(Settings):
     """The defaults are for photos. A dataset brings its own, and `Policy` checks them."""
 
     crop: str = "resized"
-    padding: int = 0
+    padding: int = setting(0, _SIDE)
     fill: int = 0
     min_area: float = 0.08
     flip: bool = True
     brightness: float = 63 / 255
     strong: bool = False
     autoaugment: str = "imagenet"
-    cutout: int = 0
-    mean: list[float] = setting([0.485, 0.456, 0.406])
-    std: list[float] = setting([0.229, 0.224, 0.225])
+    cutout: int = setting(0, _SIDE)
+    mean: list[float] | None = setting([0.485, 0.456, 0.406])  # null: a timm backbone's own
+    std: list[float] | None = setting([0.229, 0.224, 0.225])
+
+    def unused(self) -> dict[str, str]:
+        of_the_other_crop = ["min_area"] if self.crop == "pad" else ["padding", "fill"]
+        weak = [] if self.strong else ["autoaugment", "cutout"]
+        return dict.fromkeys(of_the_other_crop, f"augment.crop is {self.crop}") | dict.fromkeys(
+            weak, "augment.strong is false"
+        )
 
 
 @dataclass
@@ -83,11 +101,16 @@ class ScenarioSettings(Settings):
     max_tasks: int | None = setting(None, POSITIVE, role=Role.WATCHING)
     classes: list[str] | None = None
     order: str = setting("shuffled", path=True)
-    order_seed: int = setting(1993, NOT_NEGATIVE)
+    order_seed: int = setting(1993, NOT_NEGATIVE, at_most(2**32 - 1))
 
     def check(self) -> None:
         if self.increment in ([], None):
             raise UserError(f"scenario.increment must be {_SIZES.wanted}.")
+
+    def unused(self) -> dict[str, str]:
+        if self.classes is not None:
+            return dict.fromkeys(("order", "order_seed"), "scenario.classes gives the order")
+        return {} if self.order == "shuffled" else {"order_seed": "scenario.order is not shuffled"}
 
 
 @dataclass
@@ -103,41 +126,58 @@ class MemorySettings(Settings):
 @dataclass
 class ModelSettings(Settings):
     backbone: str = setting("resnet18", _BACKBONE)
-    stem: str = setting(MISSING, one_of("small", "standard", "fine"))
-    widths: list[int] = setting([32, 64, 64, 128, 128], POSITIVE)
-    strides: list[int] = setting([2, 2, 1, 2, 1], POSITIVE)
+    stem: str | None = setting(MISSING, one_of("small", "standard", "fine"))
+    widths: list[int] | None = setting([32, 64, 64, 128, 128], POSITIVE, at_most(16_384))
+    strides: list[int] | None = setting([2, 2, 1, 2, 1], POSITIVE, at_most(64))
     init: str = setting("published", one_of("published", "pytorch"))
     pretrained: bool = True
 
     def check(self) -> None:
-        if not self.widths or len(self.widths) != len(self.strides):
+        if self.backbone == "convnet" and not 0 < len(self.widths or ()) == len(self.strides or ()):
             raise UserError("model.widths and model.strides need one entry each for every layer.")
+        if self.backbone == "resnet18" and not self.stem:
+            raise UserError("model.backbone=resnet18 needs a model.stem.")
+
+    def unused(self) -> dict[str, str]:
+        return dict.fromkeys(_blanks(self.backbone), f"model.backbone is {self.backbone}")
+
+
+def _blanks(backbone: str) -> dict[str, Any]:
+    """The settings that this backbone does not read, and what a record says of them."""
+    return (
+        ({} if backbone == "convnet" else {"widths": None, "strides": None})
+        | ({} if backbone == "resnet18" else {"stem": None})
+        | ({} if backbone.startswith(TIMM_PREFIX) else {"pretrained": False})
+    )
 
 
 @dataclass
 class TrainSettings(Settings):
-    batch_size: int = setting(128, POSITIVE)
+    batch_size: int = setting(128, POSITIVE, _BATCH)
     first: Schedule = setting(Schedule(epochs=200, lr=0.1, weight_decay=5e-4, milestones=[60, 120, 170]))
     later: Schedule = setting(Schedule(epochs=170, lr=0.1, weight_decay=2e-4, milestones=[80, 120, 150]))
     rebalance: str = setting("published", one_of("published", "prior", "none"))
-    min_tail: int = setting(0, NOT_NEGATIVE)
+    min_tail: int = setting(0, NOT_NEGATIVE, _BATCH)
     clip_norm: float | None = setting(None, POSITIVE)
-    epoch_scale: float = setting(1.0, POSITIVE)
+    epoch_scale: float = setting(1.0, POSITIVE, at_most(1_000_000))
     min_steps: int = setting(0, NOT_NEGATIVE)
     max_steps: int | None = setting(None, POSITIVE)
 
 
 @dataclass
 class EvalSettings(Settings):
-    batch_size: int = setting(128, POSITIVE, role=Role.COMPUTING)
+    batch_size: int = setting(128, POSITIVE, _BATCH, role=Role.COMPUTING)
     every: int | None = setting(None, POSITIVE, role=Role.WATCHING)
 
 
 @dataclass
 class BankSettings(Settings):
-    views: int = setting(0, NOT_NEGATIVE)
+    views: int = setting(0, NOT_NEGATIVE, at_most(10_000))
     renew_every: int = setting(20, POSITIVE)
     max_gb: float = setting(8.0, POSITIVE, role=Role.COMPUTING)
+
+    def unused(self) -> dict[str, str]:
+        return {} if self.views else dict.fromkeys(("renew_every", "max_gb"), "bank.views is 0")
 
 
 @dataclass
@@ -151,7 +191,7 @@ class RuntimeSettings(Settings):
     compile: bool | str = setting("auto", one_of("auto", True, False))
     cuda_graph: bool | str = setting("auto", one_of("auto", True, False))
     fuse_frozen: bool = True
-    frozen_streams: int = setting(2, NOT_NEGATIVE)
+    frozen_streams: int = setting(2, NOT_NEGATIVE, at_most(1024))
     overlap_trained: bool = True
     steps_ahead: int | str = setting("auto", _AHEAD, later=True)
     kernels: str = setting("auto", one_of("auto", "triton", "torch"))
@@ -171,6 +211,9 @@ class RunSettings(Settings):
     keep_images: bool = True
     held_out_per_class: int = setting(20, POSITIVE)
 
+    def unused(self) -> dict[str, str]:
+        return {} if self.keep_images else {"held_out_per_class": "run.keep_images is false"}
+
 
 @dataclass
 class Config(Settings):
@@ -188,6 +231,10 @@ class Config(Settings):
     method: Any = MISSING  # the `Settings` of the class that it names
     plugin: Any = MISSING
 
+    def check(self) -> None:
+        if None in (self.augment.mean, self.augment.std) and not self.model.backbone.startswith(TIMM_PREFIX):
+            raise UserError("augment.mean and augment.std can be null only with a backbone from timm.")
+
 
 @cache
 def keys_where(**wanted: Any) -> frozenset[str]:
@@ -198,4 +245,16 @@ def keys_where(**wanted: Any) -> frozenset[str]:
 def learning_settings(tree: dict[str, Any]) -> dict[str, Any]:
     """Of a `Config` as a dict: those that decide what is learnt. `results.json` calls them `recipe`."""
     others = keys_where(role=Role.COMPUTING) | keys_where(role=Role.WATCHING)
-    return {key: value for key, value in flatten(tree).items() if key not in others}
+    return as_used({key: value for key, value in flatten(tree).items() if key not in others})
+
+
+def as_used(settings: dict[str, Any]) -> dict[str, Any]:
+    """Of settings by dotted name. One that changes nothing since the first release is left out."""
+    blanks = {f"model.{key}": blank for key, blank in _blanks(settings["model.backbone"]).items()}
+    as_released = {"data.transparency": ("auto", "drop"), "data.bit_depth": (None, 16)}
+    return {key: value for key, value in (settings | blanks).items() if value not in as_released.get(key, ())}
+
+
+def for_the_record(config: Config) -> dict[str, Any]:
+    """As `config.yaml` and `--cfg job` show it."""
+    return asdict(replace(config, model=replace(config.model, **_blanks(config.model.backbone))))

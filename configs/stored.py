@@ -21,6 +21,7 @@ def restore_config(stored: dict[str, Any], overrides: Sequence[str] = ()) -> Con
         by_key(overrides),
         {key: dict(part) if isinstance(part, dict) else part for key, part in stored.items()},
     )
+    tree["data"] = {"transparency": "drop", "bit_depth": 16} | tree["data"]  # as the first release read files
     if (runtime := given.pop("runtime", None)) is not None:
         if runtime not in presets.options("runtime"):
             raise UserError(
@@ -32,13 +33,14 @@ def restore_config(stored: dict[str, Any], overrides: Sequence[str] = ()) -> Con
     texts = {}
     for key in (*keys_where(path=True), "scenario.classes"):
         section, name = key.split(".")
-        text = given.pop(key, tree[section].pop(name, None))
+        if (text := given.pop(key, tree[section].pop(name, None))) == "":
+            raise UserError(f"{key} cannot be empty.")
         texts[section, name] = None if text == "null" else text
     try:
         changed = OmegaConf.merge(tree, OmegaConf.from_dotlist([f"{key}={given[key]}" for key in given]))
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(f"Cannot read the settings: {str(error).splitlines()[0]}") from error
-    config = checked(cast(DictConfig, changed), given)
+    config = checked(cast(DictConfig, changed), given, is_stored=True)
     for (section, name), text in texts.items():
         setattr(getattr(config, section), name, text)
     return config

@@ -1,12 +1,13 @@
 """What the commands that train do, each as one call. It is not public."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from cpns.configs.compose import by_key
 from cpns.configs.errors import UserError
-from cpns.configs.fields import Role
+from cpns.configs.fields import Role, flatten
 from cpns.configs.schema import Config, keys_where
 from cpns.configs.stored import restore_config
 from cpns.engine.runtime.ranks import join_ranks
@@ -26,8 +27,10 @@ def train(config: Config) -> dict[str, Any]:
 def resume(folder: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     may_change = (keys_where(role=Role.COMPUTING) | keys_where(role=Role.WATCHING)) - {"run.dir"}
     record = RunFolder(folder)
-    config = restore_config(record.read_config(), overrides)
-    for key in by_key(overrides).keys() - may_change:
+    stored = record.read_config()
+    config = restore_config(stored, overrides)
+    then, now = (flatten(asdict(each)) for each in (restore_config(stored), config))
+    for key in (key for key in by_key(overrides).keys() - may_change if then.get(key) != now.get(key)):
         raise UserError(
             f"{key} cannot change inside a run. These can: runtime, runtime.*, "
             f"{', '.join(sorted(key for key in may_change if '.' in key and not key.startswith('runtime')))}."

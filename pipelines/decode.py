@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from cpns.configs.errors import UserError
-from cpns.pipelines.index import ImageSet
+from cpns.pipelines.index import Conversion, ImageSet
 
 JPEG_END = b"\xff\xd9"
 PNG_END = b"IEND\xaeB`\x82"
@@ -21,21 +21,54 @@ FOREIGN_SUFFIXES = (
 )
 
 MAX_PIXELS = 210_000_000  # a phone's 200-megapixel mode gives up to 16,384 × 12,288
-# Pillow's own guard, which is set for a whole process, would warn from 89 million and refuse from 179.
-Image.MAX_IMAGE_PIXELS = MAX_PIXELS
-warnings.filterwarnings("error", category=Image.DecompressionBombWarning)
+_MOST_METADATA = 2**28  # bytes of a PNG's text or colour profile, unpacked
+_FILES_NAMED = 1000
+
+# By EXIF orientation. `ImageOps.exif_transpose` also rewrites the other tags, and fails on a mistyped one.
+_TURNS = dict(enumerate(map(Image.Transpose, (0, 3, 1, 5, 4, 6, 2)), start=2))
+_GROUNDS = (255, 128, 0)  # grey levels, the preferred first
+
+
+class UnreadableImages(UserError):
+    def __init__(self, causes: dict[str, str]) -> None:
+        """`causes` is by path."""
+        super().__init__(causes)
+        self.causes = causes
+
+    def __str__(self) -> str:
+        lines = [f"{path}: {cause}" for path, cause in self.causes.items()]
+        if len(lines) == 1:
+            return f"Cannot read the image {lines[0]}. Replace the file, or move it out of its folder."
+        heading = f"Cannot read {len(lines):,} images. Replace them, or move them out of their folders."
+        rest = [f"and {len(lines) - _FILES_NAMED:,} more"] if len(lines) > _FILES_NAMED else []
+        return "\n  ".join([heading, *lines[:_FILES_NAMED], *rest])
+
+
+@contextmanager
+def our_pillow_limits() -> Iterator[None]:
+    """For as long as a command runs. Pillow has them only for a whole process, which may be somebody else's.
+
+    Its own refuse a phone's largest photos and an editor's long XMP, and it warns of every odd EXIF block.
+    """
+    before = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = _MOST_METADATA
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"PIL\.")
+            yield
+    finally:
+        Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY = before
 
 
 def refuse_image(path: str, cause: str) -> NoReturn:
-    raise UserError(f"Cannot read the image {path}: {cause}. Replace the file or remove it.") from None
+    raise UnreadableImages({path: cause}) from None
 
 
 def refuse_foreign(path: str) -> None:
     if path.lower().endswith(FOREIGN_SUFFIXES):
-        raise UserError(
-            f"Cannot read the image {path}: Pillow does not decode {path.rpartition('.')[2].upper()} files. "
-            "Convert such files to JPEG or PNG, and move the originals out of the folder."
-        )
+        kind = path.rpartition(".")[2].upper()
+        refuse_image(path, f"Pillow does not decode {kind} files. Convert it to JPEG or PNG")
 
 
 def read_file(path: str) -> bytes:
@@ -51,10 +84,10 @@ def naming_faults(path: str) -> Iterator[None]:
     """Turn whatever Pillow raises into a UserError that names the file."""
     try:
         yield
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise UserError(
-            f"The image {path} has more than the limit of {MAX_PIXELS:,} pixels. Scale it down or remove it."
-        ) from None
+    except (UserError, MemoryError):
+        raise
+    except Image.DecompressionBombError:
+        refuse_image(path, f"it has more than the limit of {MAX_PIXELS:,} pixels")
     except UnidentifiedImageError:
         refuse_image(path, "it is damaged, or in no format that Pillow reads")
     except Exception as error:  # Pillow's decoders report damage with many kinds of exception
@@ -69,35 +102,48 @@ def require_supported(picture: Image.Image) -> None:
         raise ValueError("its pixels are floating-point numbers, not 8 or 16 bits")
 
 
-def decode(encoded: bytes, path: str, honour_exif: bool) -> Image.Image:
+def decode(encoded: bytes, path: str, conversion: Conversion) -> Image.Image:
     """The RGB picture in a file's bytes, whatever the file's name says. `path` is for messages."""
     refuse_foreign(path)
     if not encoded:
         refuse_image(path, "the file is empty")
     with naming_faults(path):
-        return rgb_picture(Image.open(io.BytesIO(encoded)), honour_exif)
+        return rgb_picture(Image.open(io.BytesIO(encoded)), conversion)
 
 
-def rgb_picture(picture: Image.Image, honour_exif: bool) -> Image.Image:
+def rgb_picture(picture: Image.Image, conversion: Conversion) -> Image.Image:
     """What an opened picture shows, in 8-bit RGB. The argument is loaded, and otherwise left as it is."""
     require_supported(picture)
     picture.load()
-    if honour_exif and not is_upright(picture):
-        picture = ImageOps.exif_transpose(picture)
-    return _to_rgb(picture)
-
-
-def is_upright(picture: Image.Image) -> bool:
-    return picture.getexif().get(ExifTags.Base.Orientation) not in range(2, 9)
-
-
-def _to_rgb(picture: Image.Image) -> Image.Image:
+    if conversion.honour_exif and (turn := turn_upright(picture)) is not None:
+        picture = picture.transpose(turn)
     if picture.mode.startswith("I"):
         # 16-bit grey, which `convert` would clip at 255 and so turn white.
-        picture = Image.fromarray((np.asarray(picture) >> 8).clip(0, 255).astype(np.uint8))
+        levels = np.asarray(picture) >> (conversion.bit_depth - 8)
+        picture = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
+    elif conversion.transparency == "show" and picture.has_transparency_data:
+        picture = _on_a_ground(picture.convert("RGBA"))
     elif picture.mode == "P":
         picture = picture.convert("RGBA")  # the direct conversion warns about transparent palettes
     return picture if picture.mode == "RGB" else picture.convert("RGB")
+
+
+def turn_upright(picture: Image.Image) -> Image.Transpose | None:
+    try:
+        return _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # a viewer, too, shows the pixels as they are if it cannot read the tag
+        return None
+
+
+def _on_a_ground(picture: Image.Image) -> Image.Image:
+    """White, unless that hides over a twentieth of what is drawn. Then grey or black, if they hide less."""
+    sample = np.asarray(picture.resize((128, 128), Image.Resampling.NEAREST), np.int32)
+    colour, alpha = sample[..., :3], sample[..., 3]
+    hidden = [alpha[np.abs(colour - ground).max(2) < 48].sum() for ground in _GROUNDS]
+    level = _GROUNDS[int(np.argmin(np.maximum(hidden, alpha.sum() / 20)))]
+    ground = Image.new("RGB", picture.size, (level,) * 3)
+    ground.paste(picture, mask=picture)
+    return ground
 
 
 def load_picture(images: ImageSet, row: int, encoded: bytes | None = None) -> Image.Image:
@@ -106,7 +152,8 @@ def load_picture(images: ImageSet, row: int, encoded: bytes | None = None) -> Im
         return Image.fromarray(images.pixels[row])
     assert images.paths is not None
     path = images.paths[row]
-    return decode(read_file(path) if encoded is None else encoded, path, images.honour_exif)
+    picture = decode(read_file(path) if encoded is None else encoded, path, images.conversion)
+    return images.fit(picture) if images.fit else picture
 
 
 def require_size(images: ImageSet, row: int, shape: tuple[int, ...], size: int) -> None:
@@ -115,5 +162,5 @@ def require_size(images: ImageSet, row: int, shape: tuple[int, ...], size: int) 
         name = "Each image" if images.paths is None else images.paths[row]
         raise UserError(
             f"{name} is {shape[1]}×{shape[0]} pixels, but the 'pad' crop takes only {size}×{size}. "
-            "Set the image size to the data's, or use the 'resized' crop."
+            "Set data.image_size to the images' own, or set augment.crop=resized."
         )

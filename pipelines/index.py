@@ -1,18 +1,36 @@
 """A dataset as an index: which images there are, and the class of each."""
 
+import hashlib
 import os
 import unicodedata
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 
 def nfc(name: str) -> str:
     """The one spelling of a name: macOS may store é as e and a combining accent."""
     return unicodedata.normalize("NFC", name)
+
+
+def hash64(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
+
+
+def rows_by_label(labels: NDArray[np.integer]) -> dict[int, NDArray[np.intp]]:
+    """The rows, in rising order, of each label that occurs. One sort, not a pass for each class."""
+    rows = np.argsort(labels, kind="stable")
+    occurring, starts = np.unique(labels[rows], return_index=True)
+    return dict(zip(occurring.tolist(), np.split(rows, starts)[1:], strict=True))
+
+
+def name_some(names: Sequence[str], shown: int = 3) -> str:
+    rest = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + rest
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,8 +67,22 @@ class PackedPaths(Sequence[str]):
             return PackedPaths(self.prefix, self.buffer, spans)
         return self.prefix + os.fsdecode(self.buffer[spans[0] : spans[1]])
 
+    def names(self) -> Iterable[str]:
+        """Without the prefix."""
+        for block in np.array_split(self.spans, 1 + len(self) // 10_000):
+            yield from (os.fsdecode(self.buffer[start:end]) for start, end in block.tolist())
+
     def __repr__(self) -> str:
         return f"<{len(self)} paths under {self.prefix}>"
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """How a file's picture becomes 8-bit RGB. The defaults are those of the benchmarks' papers."""
+
+    honour_exif: bool = False
+    transparency: str = "drop"
+    bit_depth: int = 16  # the bits that a 16-bit grey file uses
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +92,9 @@ class ImageSet:
     labels: NDArray[np.int64]  # [N]
     paths: Sequence[str] | None = None
     pixels: NDArray[np.uint8] | None = None  # [N, H, W, 3]
-    honour_exif: bool = False  # benchmarks ignore the orientation tag, as their papers did
+    conversion: Conversion = Conversion()
+    fit: Callable[[Image.Image], Image.Image] | None = None  # brings a converted picture to a model's size
+    given_keys: NDArray[np.uint64] | None = None  # [N], where the paths alone do not give the `keys`
 
     def __post_init__(self) -> None:
         lengths = [len(source) for source in (self.paths, self.pixels) if source is not None]
@@ -79,13 +113,23 @@ class ImageSet:
         elif paths is not None:
             paths = [paths[row] for row in rows.tolist()]
         pixels = None if self.pixels is None else self.pixels[rows]
-        return ImageSet(self.labels[rows], paths, pixels, self.honour_exif)
+        keys = None if self.given_keys is None else self.given_keys[rows]
+        return replace(self, labels=self.labels[rows], paths=paths, pixels=pixels, given_keys=keys)
+
+    def keys(self) -> NDArray[np.uint64]:
+        """What an image is known by wherever its dataset lies: its name's hash, or its place in its class."""
+        if self.given_keys is not None:
+            return self.given_keys
+        if isinstance(self.paths, PackedPaths):
+            hashes = (hash64(os.fsencode(nfc(name))) for name in self.paths.names())
+            return np.fromiter(hashes, np.uint64, len(self))
+        places = np.zeros(len(self), np.uint64)
+        for rows in self.rows_by_label().values():
+            places[rows] = np.arange(len(rows))
+        return places
 
     def rows_by_label(self) -> dict[int, NDArray[np.intp]]:
-        """The rows, in rising order, of each label that occurs. One sort, not a pass for each class."""
-        rows = np.argsort(self.labels, kind="stable")
-        labels, starts = np.unique(self.labels[rows], return_index=True)
-        return dict(zip(labels.tolist(), np.split(rows, starts)[1:], strict=True))
+        return rows_by_label(self.labels)
 
     def partition(self, held: NDArray[np.bool_]) -> tuple["ImageSet", "ImageSet"]:
         """The rows that are not `held`, and those that are."""

@@ -38,6 +38,12 @@ def rank_slice(size: int, rank: int, ranks: int) -> slice:
     return slice(size * rank // ranks, size * (rank + 1) // ranks)
 
 
+def batches_in_an_epoch(images: int, batch_size: int, min_tail: int, ranks: int) -> int:
+    """No batch starts so late that it would be too small: such a tail joins the batch before it."""
+    smallest_tail = max(MIN_IMAGES_PER_RANK * ranks, min(min_tail, batch_size))
+    return 1 + max(0, images - smallest_tail) // batch_size
+
+
 @dataclass(frozen=True)
 class PlannedBatch:
     """A global batch."""
@@ -69,11 +75,27 @@ class StagePlan:
         self._ids = np.tile(ids, -(-smallest_batch // len(ids)))
         self._seed, self._task, self._stage = seed, task, stage
         self.views, self.batch_size, self.images = views, batch_size, len(self._ids)
-        # No batch starts so late that it would be too small: such a tail joins the batch before it.
-        last_start = len(self._ids) - max(smallest_batch, min(min_tail, batch_size))
-        self._edges = [0, *range(batch_size, last_start + 1, batch_size), len(self._ids)]
-        self.steps_per_epoch = len(self._edges) - 1
+        self._distinct, self._min_tail = len(ids), min_tail
+        self.steps_per_epoch = self.steps_per_epoch_on(ranks)
+        self._edges = [*range(0, self.steps_per_epoch * batch_size, batch_size), len(self._ids)]
         self.steps = min(epochs * self.steps_per_epoch, max_steps or epochs * self.steps_per_epoch)
+
+    def steps_per_epoch_on(self, ranks: int) -> int:
+        return batches_in_an_epoch(self._distinct, self.batch_size, self._min_tail, ranks)
+
+    def epochs_before(self, step: int) -> float:
+        """Counted in the batches of one rank, so that a batch has the same learning rate on any number."""
+        epoch, index = divmod(step, self.steps_per_epoch)
+        on_one = self.steps_per_epoch_on(1)
+        return (epoch * on_one + index) / on_one
+
+    def step_at(self, step: int, steps_per_epoch: int) -> int:
+        """Where to go on in an unfinished stage that had epochs of another length.
+
+        If only a tail was left that is now part of the batch before it, that batch is trained again.
+        """
+        epoch, index = divmod(step, steps_per_epoch)
+        return min(epoch * self.steps_per_epoch + min(index, self.steps_per_epoch - 1), self.steps - 1)
 
     def __iter__(self) -> Iterator[PlannedBatch]:
         return self.starting_at(0)

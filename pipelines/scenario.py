@@ -2,18 +2,20 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import cast
+from typing import Self, cast
 
 import numpy as np
 import yaml
 from numpy.typing import NDArray
 
 from cpns.configs.errors import UserError
-from cpns.pipelines.index import Dataset, ImageSet, nfc
+from cpns.pipelines.index import Conversion, Dataset, ImageSet, name_some, nfc
 from cpns.pipelines.plan import Stream, generator
+
+MOST_CLASSES = 100_000
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,26 @@ class Scenario:
     tasks: list[Task]
     train: ImageSet
     test: ImageSet
+    # By class: the places, among the training images that the run began with, of those removed as unreadable.
+    removed: dict[int, list[int]] = field(default_factory=dict)
+
+    @property
+    def splits(self) -> dict[str, ImageSet]:
+        return {"train": self.train, "test": self.test}
+
+    def converted(self, conversion: Conversion) -> Self:
+        train, test = (replace(images, conversion=conversion) for images in self.splits.values())
+        return replace(self, train=train, test=test)
+
+    def require_test_images(self) -> None:
+        tested = np.bincount(self.test.labels, minlength=len(self.class_names))
+        for task in self.tasks:
+            if not tested[task.num_old : task.num_seen].any():
+                names = name_some(self.class_names[task.num_old : task.num_seen])
+                raise UserError(
+                    f"Task {task.index + 1} ({names}) has no test image. Add some, or without a test split, "
+                    "give a class 2 images or more."
+                )
 
     def new_ids(self, task: Task) -> NDArray[np.int64]:
         """The training images of the task's own classes."""
@@ -94,7 +116,9 @@ def split_into_tasks(num_classes: int, base: int | None, increment: int | Sequen
         raise UserError(
             f"scenario.base and scenario.increment ask for {needed} classes, and there are {num_classes}."
         )
-    if edges[1] < 2:
+    if edges[-1] > MOST_CLASSES:
+        raise UserError(f"A run can learn up to {MOST_CLASSES:,} classes, and these are {edges[-1]:,}.")
+    if len(edges) < 2 or edges[1] < 2:
         raise UserError("The first task needs at least 2 classes. Raise scenario.base, or add classes.")
     return [Task(index, edges[index], edges[index + 1]) for index in range(len(edges) - 1)]
 
@@ -111,11 +135,7 @@ def build_scenario(dataset: Dataset, order: list[int], tasks: list[Task], valida
         return replace(kept, labels=label_of[kept.labels])
 
     scenario = Scenario([dataset.class_names[i] for i in order], tasks, relabel(train), relabel(test))
-    tested = np.bincount(scenario.test.labels, minlength=len(order))
-    for task in tasks:
-        if not tested[task.num_old : task.num_seen].any():
-            names = ", ".join(map(repr, scenario.class_names[task.num_old : task.num_seen][:5]))
-            raise UserError(f"Task {task.index + 1} ({names}) has no test image. Add some for its classes.")
+    scenario.require_test_images()
     return scenario
 
 

@@ -52,7 +52,9 @@ def herd_and_evaluate(ranks, folder):
     method.stages = lambda task: []
     monitor = Monitor(config.run, folder, ranks, 0)
     loader = make_loader("resident", config, ranks)
-    learner = Learner(config, scenario, method, resolve_runtime(config, ranks, 0), loader, monitor, Mock())
+    learner = Learner(
+        config, scenario, method, resolve_runtime(config, ranks, lambda: 0), loader, monitor, Mock()
+    )
     for task in scenario.tasks:
         learner.learn(task)
     monitor.close()

@@ -9,6 +9,7 @@ from cpns.configs.compose import load_config
 from cpns.configs.fields import flatten
 from cpns.configs.schema import learning_settings
 from cpns.engine.analysis.report.published import published_table
+from cpns.engine.training.preprocessing import settle_preprocessing
 from support import PAIRS, ROOT, logged, train
 
 FILE = ROOT / "tests/fixtures/pinned.json"
@@ -29,12 +30,13 @@ PRESETS = [
         for method, plugin in PAIRS
     ),
 ]
-LATER = ("runtime.steps_ahead", "run.source")
+LATER = ("runtime.steps_ahead", "run.source", "data.transparency", "data.bit_depth")
 
 
 def digest(preset):
     """Of every setting of the first release, the run's folder among them."""
-    settings = flatten(asdict(load_config(f"+exp={preset}".split())))
+    settle_preprocessing(config := load_config(f"+exp={preset}".split()))
+    settings = flatten(asdict(config))
     kept = sorted(item for item in settings.items() if item[0] not in LATER)
     return hashlib.sha256(json.dumps(kept).encode()).hexdigest()[:12]
 

@@ -112,7 +112,7 @@ def make_step(*overrides, sizes=(3, 2, 3), stage=-1, ranks=CPU, double=False, ba
     config = tiny_config(*overrides)
     tasks = split_into_tasks(sum(sizes), None, sizes)
     method = grown_method(config, tasks)
-    runtime = resolve_runtime(config, ranks, planned_steps=0)
+    runtime = resolve_runtime(config, ranks, planned_steps=lambda: 0)
     if double:
         method.double()
         runtime.dtype = torch.float64

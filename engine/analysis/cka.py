@@ -70,10 +70,10 @@ def write_cka(
 def _images(run: Path, model: TrainedModel, folder: Path | None) -> ImageSet:
     if folder:
         paths = find_images([folder])
-        return ImageSet(np.zeros(len(paths), np.int64), paths, honour_exif=model.honour_exif)
+        return ImageSet(np.zeros(len(paths), np.int64), paths, conversion=model.conversion)
     config = restore_config(finished_checkpoint(run)["config"])
     try:
-        test = make_scenario(config).test
+        test = make_scenario(config).converted(model.conversion).test
     except UserError as error:
         error.add_note(f"That is the data of {run}. To use other images, add --data FOLDER.")
         raise

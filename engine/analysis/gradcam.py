@@ -1,5 +1,6 @@
 """Where two runs find their evidence in the same images (Selvaraju et al., 2017)."""
 
+import os
 from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
@@ -71,6 +72,8 @@ def write_gradcam(
         raise UserError(f"--images must be from 1 to {_MOST_IMAGES}.")
 
     found = find_images(sources)
+    if out.exists() and any(os.path.exists(path) and out.samefile(path) for path in found):
+        raise UserError(f"{out} is one of the images to explain. Choose another --out.")
     # Evenly spread, so that a folder of classes shows more than its first one.
     paths = [found[index] for index in np.linspace(0, len(found) - 1, min(images, len(found)), dtype=int)]
     models = [load_model(run) for run in runs]
@@ -108,7 +111,7 @@ def _draw(
         axes.set(xticks=[], yticks=[], frame_on=False)
     for (plain, *overlays), path in zip(cells, paths, strict=False):
         encoded = read_file(path)
-        images = [model.preprocess(decode(encoded, path, model.honour_exif)) for model in models]
+        images = [model.preprocess(decode(encoded, path, model.conversion)) for model in models]
         _show(plain, models[0], images[0], _tail("/".join(Path(path).parts[-2:])))
         for axes, model, image in zip(overlays, models, images, strict=True):
             found = explain(model, image, None if label is None else model.classes.index(label), extractor)

@@ -2,22 +2,21 @@
 
 import argparse
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
 from cpns.engine import api
-from cpns.engine.commands.status import is_main
+from cpns.engine.commands.status import is_main, user_path
 from cpns.engine.training.progress import log_time
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="cpns add", description="Learn more classes from a finished run.")
-    parser.add_argument("run", type=Path, metavar="RUN")
+    parser.add_argument("run", type=user_path, metavar="RUN")
     parser.add_argument(
-        "--data", required=True, type=Path, metavar="FOLDER", help="a subfolder for each class"
+        "--data", required=True, type=user_path, metavar="FOLDER", help="a subfolder for each class"
     )
-    parser.add_argument("--out", required=True, type=Path, metavar="NEW_RUN")
+    parser.add_argument("--out", required=True, type=user_path, metavar="NEW_RUN")
     parser.add_argument("settings", nargs="*", metavar="key=value", help="as for `cpns train`")
     options = parser.parse_intermixed_args(arguments)
     results, images = api.add(options.run, options.data, options.out, options.settings)
@@ -28,4 +27,4 @@ def main(arguments: Sequence[str]) -> None:
             percent = np.average(results["matrix"][-1][tasks], weights=images[tasks])
             classes = sum(results["task_sizes"][tasks])
             print(f"{name} classes ({classes}): {percent:.1f} % of {sum(images[tasks])} held-out images")
-        print(f"The new run is in {options.out.expanduser()}")
+        print(f"The new run is in {options.out}")

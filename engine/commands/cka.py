@@ -2,17 +2,19 @@
 
 import argparse
 from collections.abc import Sequence
-from pathlib import Path
 
 from cpns.engine.analysis.cka import write_cka
 from cpns.engine.analysis.table import printable
+from cpns.engine.commands.status import user_path
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="cpns cka", description="Linear CKA between a run's extractors.")
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
-    parser.add_argument("--out", required=True, type=Path, metavar="DIR")
-    parser.add_argument("--data", type=Path, metavar="FOLDER", help="images to use in place of the test set")
+    parser.add_argument("runs", nargs="+", type=user_path, metavar="RUN")
+    parser.add_argument("--out", required=True, type=user_path, metavar="DIR")
+    parser.add_argument(
+        "--data", type=user_path, metavar="FOLDER", help="images to use in place of the test set"
+    )
     parser.add_argument("--images", type=int, default=1024, help="how many to draw (default: %(default)s)")
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")

@@ -2,17 +2,17 @@
 
 import argparse
 from collections.abc import Sequence
-from pathlib import Path
 
 from cpns.engine.analysis.gradcam import write_gradcam
 from cpns.engine.analysis.table import printable
+from cpns.engine.commands.status import user_path
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="cpns gradcam", description="Grad-CAM of two runs, side by side.")
-    parser.add_argument("runs", nargs=2, type=Path, metavar="RUN")
-    parser.add_argument("sources", nargs="+", type=Path, metavar="IMAGE_OR_FOLDER")
-    parser.add_argument("--out", required=True, type=Path, metavar="FILE", help="a .png, .pdf or .svg")
+    parser.add_argument("runs", nargs=2, type=user_path, metavar="RUN")
+    parser.add_argument("sources", nargs="+", type=user_path, metavar="IMAGE_OR_FOLDER")
+    parser.add_argument("--out", required=True, type=user_path, metavar="FILE", help="a .png, .pdf or .svg")
     parser.add_argument(
         "--label", metavar="CLASS", help="the class to explain (default: each run's prediction)"
     )

@@ -3,9 +3,9 @@
 import argparse
 import json
 from collections.abc import Sequence
-from pathlib import Path
 
 from cpns.configs.errors import UserError
+from cpns.engine.commands.status import user_path
 from cpns.engine.inference.predict import classify
 from cpns.engine.inference.trained import load_model
 from cpns.engine.runtime.ranks import choose_device
@@ -15,7 +15,7 @@ from cpns.pipelines.datasets.folders import find_images
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="cpns predict", description="Classify images with a run's model.")
     parser.add_argument("run", metavar="RUN")
-    parser.add_argument("images", nargs="+", type=Path, metavar="IMAGE_OR_FOLDER")
+    parser.add_argument("images", nargs="+", type=user_path, metavar="IMAGE_OR_FOLDER")
     parser.add_argument("--json", action="store_true", help="print one JSON object for each image")
     parser.add_argument("--top", type=int, metavar="K", help="classes to list (1, or 5 with --json)")
     parser.add_argument("--batch-size", type=int, default=32)

@@ -2,18 +2,18 @@
 
 import argparse
 from collections.abc import Sequence
-from pathlib import Path
 
 from cpns.engine.analysis.report.page import write_report
 from cpns.engine.analysis.table import printable
+from cpns.engine.commands.status import user_path
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="cpns report", description="Tables and figures from runs.")
     parser.add_argument(
-        "runs", nargs="+", type=Path, metavar="RUN", help="a run's folder, or a folder of runs"
+        "runs", nargs="+", type=user_path, metavar="RUN", help="a run's folder, or a folder of runs"
     )
-    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="where index.html goes")
+    parser.add_argument("--out", required=True, type=user_path, metavar="DIR", help="where index.html goes")
     parser.add_argument("--vector", choices=["pdf", "svg"], help="write the figures in this format too")
     options = parser.parse_args(arguments)
     for line in [

@@ -2,15 +2,15 @@
 
 import argparse
 from collections.abc import Sequence
-from pathlib import Path
 
 from cpns.engine import api
+from cpns.engine.commands.status import user_path
 from cpns.engine.commands.train import log_results
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="cpns resume", description="Go on with a run, from its folder.")
-    parser.add_argument("run", type=Path, metavar="RUN")
+    parser.add_argument("run", type=user_path, metavar="RUN")
     parser.add_argument(
         "settings", nargs="*", metavar="key=value", help="those that may change, as data.root"
     )

@@ -4,16 +4,15 @@ import argparse
 import logging
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
-from cpns.configs.compose import load_config
+from cpns.configs.compose import by_key, load_config
 from cpns.configs.errors import UserError
-from cpns.configs.schema import Config
+from cpns.configs.schema import Config, for_the_record
 from cpns.configs.sweep import run_hydra
-from cpns.engine.commands.status import start_log
+from cpns.engine.commands.status import start_log, user_path
 
 EXAMPLES = """examples:
   cpns train +exp=demo
@@ -33,14 +32,22 @@ def main(arguments: Sequence[str]) -> None:
         allow_abbrev=False,
     )
     parser.add_argument("--multirun", "-m", action="store_true", help="one run for each of key=a,b,...")
-    parser.add_argument("--config-dir", "-cd", type=Path, metavar="DIR", help="also find presets in DIR/exp/")
+    parser.add_argument(
+        "--config-dir", "-cd", type=user_path, metavar="DIR", help="also find presets in DIR/exp/"
+    )
     parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"], help="print the settings and stop")
     parser.add_argument("--config", action="store_const", const="job", dest="cfg", help="as --cfg job")
     parser.add_argument("--info", "-i", metavar="TOPIC", help="`defaults` lists the sources of the settings")
     options, overrides = parser.parse_known_args(arguments)
-    folder = options.config_dir and options.config_dir.expanduser()
+    folder = options.config_dir
+    for key in (
+        key
+        for key in by_key(overrides)
+        if key.startswith("hydra.run") or (key.startswith("hydra") and not options.multirun)
+    ):
+        logging.getLogger("cpns").warning("%s has no effect here. A run's folder is run.dir.", key)
     if options.cfg == "job":
-        print(OmegaConf.to_yaml(load_config(overrides, folder)), end="")
+        print(OmegaConf.to_yaml(for_the_record(load_config(overrides, folder))), end="")
     elif options.cfg or options.info:
         run_hydra(
             ["--cfg", options.cfg] if options.cfg else ["--info", options.info], overrides, folder, train

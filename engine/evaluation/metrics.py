@@ -1,7 +1,7 @@
 """Accuracy by the head and by the nearest mean of exemplars, and the figures that sum up a run."""
 
 from collections.abc import Sequence
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import torch
 from torch import Tensor
@@ -16,7 +16,8 @@ class Scores(TypedDict):
     top1: float
     top5: float
     by_task: list[float]
-    confusion: list[list[float]]  # [i][j]: task i's images that were given a class of task j
+    # [i][j]: task i's images that were given a class of task j. Only the newest task keeps it.
+    confusion: NotRequired[list[list[float]]]
 
 
 def nearest_mean_logits(features: Tensor, prototypes: Tensor) -> Tensor:
@@ -30,12 +31,13 @@ def score(logits: Tensor, labels: Tensor, tasks: Sequence[Task]) -> Scores:
     predicted, labels = logits.argmax(1).cpu(), labels.cpu()
     hits, ends = predicted == labels, torch.tensor([task.num_seen for task in tasks])
     true_task, predicted_task = (torch.bucketize(each, ends, right=True) for each in (labels, predicted))
-    members = [true_task == task.index for task in tasks]
+    counts = torch.bincount(true_task * len(tasks) + predicted_task, minlength=len(tasks) ** 2)
+    counts = counts.view(len(tasks), -1).double()
     return Scores(
         top1=_percent(hits),
         top5=_percent(among_five),
-        by_task=[_percent(hits[rows]) for rows in members],
-        confusion=[[_percent(predicted_task[rows] == task.index) for task in tasks] for rows in members],
+        by_task=(100 * torch.bincount(true_task[hits], minlength=len(tasks)) / counts.sum(1)).tolist(),
+        confusion=(100 * counts / counts.sum(1, keepdim=True)).tolist(),
     )
 
 

@@ -3,6 +3,8 @@
 import json
 import logging
 import warnings
+from copy import deepcopy
+from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,9 +13,10 @@ import torch
 
 from cpns.configs.errors import UserError
 from cpns.engine.inference.trained import TrainedModel, load_model
+from cpns.engine.storage.names import refuse_a_runs_file
 from cpns.engine.storage.run_folder import replacing
+from cpns.pipelines.index import Conversion
 
-EXPORT_VERSION = 1
 _LARGEST_PROTOBUF = 2**31
 
 
@@ -23,6 +26,7 @@ def export(run: str, out: Path) -> tuple[int, float]:
         raise UserError(f"Exporting needs more packages: pip install {' '.join(missing)}")
     if out.is_dir() or not out.parent.is_dir():
         raise UserError(f"--out {out} must name a file in a folder that exists.")
+    refuse_a_runs_file(out)
     model = load_model(run)
     content = to_onnx(model)
     difference = _check(model, content)
@@ -51,9 +55,13 @@ def to_onnx(model: TrainedModel) -> bytes:
         "centre_crop": policy.size,
         "mean": policy.mean,
         "std": policy.std,
-        "honour_exif": model.honour_exif,
+        "honour_exif": model.conversion.honour_exif,
     }
-    metadata = {"cpns_version": EXPORT_VERSION, "classes": model.classes, "preprocessing": preprocessing}
+    # A model that reads files as the first version said keeps that version, and its readers.
+    version = 1 if model.conversion == Conversion(model.conversion.honour_exif) else 2
+    if version == 2:
+        preprocessing |= asdict(model.conversion)
+    metadata = {"cpns_version": version, "classes": model.classes, "preprocessing": preprocessing}
     program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
     for node in program.model.graph:
         node.metadata_props.clear()  # stack traces, with the paths of this machine
@@ -72,8 +80,16 @@ def _check(model: TrainedModel, content: bytes) -> float:
     with torch.no_grad():
         expected = model(images).numpy()
     difference = float(np.abs(exported - expected).max())
-    if not difference <= 1e-3 * max(1, np.abs(expected).max()):
+    if not (
+        difference <= 1e-3 * max(1, np.abs(expected).max()) or difference <= 10 * _rounding(model, images)
+    ):
         raise UserError(
             f"The exported model's logits differ from PyTorch's by {difference:.3g}. Nothing was written."
         )
     return difference
+
+
+@torch.no_grad()
+def _rounding(model: TrainedModel, images: torch.Tensor) -> float:
+    """PyTorch's own error in fp32. A deep network that has hardly trained magnifies it a million times."""
+    return float((model(images) - deepcopy(model).double()(images.double())).abs().max())

@@ -14,7 +14,7 @@ from cpns.engine.models.heads import Classifier
 from cpns.engine.storage.checkpoint import finished_tasks
 from cpns.engine.storage.run_folder import finished_checkpoint
 from cpns.pipelines.augment.pillow_views import evaluation_tensor
-from cpns.pipelines.augment.policy import make_policy
+from cpns.pipelines.augment.policy import make_conversion, make_policy
 
 # Squared distances between unit vectors lie in [0, 4], and their bare softmax would be all but flat.
 _NEAREST_MEAN_SHARPNESS = 16
@@ -34,12 +34,12 @@ class NearestMean(nn.Module):
 class TrainedModel(Classifier):
     """It predicts by the rule of the run's own results."""
 
-    def __init__(self, classifier: Classifier, classes: list[str], config: Config, honour_exif: bool) -> None:
+    def __init__(self, classifier: Classifier, classes: list[str], config: Config) -> None:
         super().__init__(classifier.extractors, classifier.head, classifier.neck)
-        self.classes, self.policy, self.honour_exif = classes, make_policy(config), honour_exif
+        self.classes, self.policy, self.conversion = classes, make_policy(config), make_conversion(config)
         # Not a method, so that a DataLoader's workers can take it without the weights.
         self.preprocess: partial[Tensor] = partial(
-            evaluation_tensor, policy=self.policy, honour_exif=honour_exif
+            evaluation_tensor, policy=self.policy, conversion=self.conversion
         )
 
 
@@ -54,4 +54,4 @@ def load_model(run: str | os.PathLike[str]) -> TrainedModel:
     if method.rule == "nme":
         assert checkpoint["prototypes"] is not None
         classifier.head = NearestMean(checkpoint["prototypes"])
-    return TrainedModel(classifier, checkpoint["classes"], config, config.data.dataset == "folder").eval()
+    return TrainedModel(classifier, checkpoint["classes"], config).eval()

@@ -19,7 +19,7 @@ Ids = NDArray[np.int64]  # rows of the training set
 
 
 class StoredMemory(TypedDict):
-    """For each class, positions among its own images. They stay when more classes come."""
+    """For each class, positions among the images that it began with. They stay when those around them go."""
 
     exemplars: list[Tensor]
     reserved: list[Tensor]
@@ -36,6 +36,7 @@ class Memory:
         self._budget, self._reserved_share, self._seed = budget, reserved_share, seed
         # An old class has no image at all when `cpns add` goes on from a method without a memory.
         self._members = defaultdict(lambda: np.empty(0, np.int64), scenario.train.rows_by_label())
+        self._removed = scenario.removed
         self.exemplars: list[Ids] = []
         self.reserved: list[Ids] = []
 
@@ -73,15 +74,25 @@ class Memory:
 
     def state(self) -> StoredMemory:
         def positions(lists: list[Ids]) -> list[Tensor]:
-            return [torch.from_numpy(np.searchsorted(self._members[c], ids)) for c, ids in enumerate(lists)]
+            places = (self._places(c)[np.searchsorted(self._members[c], ids)] for c, ids in enumerate(lists))
+            return list(map(torch.from_numpy, places))
 
         return StoredMemory(exemplars=positions(self.exemplars), reserved=positions(self.reserved))
 
     def load(self, state: StoredMemory) -> None:
+        def rows(label: int, at: Ids) -> Ids:
+            places = self._places(label)
+            return self._members[label][np.searchsorted(places, at[np.isin(at, places)])]
+
         self.exemplars, self.reserved = (
-            [self._members[label][at.numpy()] for label, at in enumerate(lists)]
+            [rows(label, at.numpy()) for label, at in enumerate(lists)]
             for lists in (state["exemplars"], state["reserved"])
         )
+
+    def _places(self, label: int) -> Ids:
+        """The position of each of a class's images."""
+        removed = self._removed.get(label, [])
+        return np.delete(np.arange(len(self._members[label]) + len(removed)), removed)
 
     def _reserved_count(self, task: Task) -> int:
         share, places = self._reserved_share, quota(self._budget, task.num_seen)

@@ -2,8 +2,7 @@
 
 import inspect
 import pkgutil
-from dataclasses import fields
-from functools import partial
+from dataclasses import dataclass, fields
 from typing import Any, cast
 
 import torch
@@ -11,7 +10,7 @@ import torch
 from cpns.configs.errors import UserError
 from cpns.configs.schema import Config
 from cpns.engine.methods.base import Method, Recipe
-from cpns.engine.models.backbones import build_extractor
+from cpns.engine.models.backbones import Extractor, build_extractor
 from cpns.engine.models.heads import linear
 from cpns.pipelines.plan import Stream, generator
 from cpns.pipelines.scenario import Task
@@ -34,11 +33,20 @@ def regrow(method: Method, tasks: list[Task], seed: int) -> None:
         method.finish(task)
 
 
-def make_method(config: Config, fetch_weights: bool = False) -> Method:
+@dataclass
+class ExtractorMaker:
+    config: Config
+    fetch_weights: bool = False  # not while a checkpoint is about to replace them
+
+    def __call__(self) -> Extractor:
+        return build_extractor(self.config.model, self.config.data.image_size, self.fetch_weights)
+
+
+def make_method(config: Config, new_extractor: ExtractorMaker | None = None) -> Method:
     seed_weights(config.seed)
     new_linear = linear if config.model.init == "published" else torch.nn.Linear
     recipe = Recipe(
-        partial(build_extractor, config.model, fetch_weights),
+        new_extractor or ExtractorMaker(config),
         new_linear,
         config.train.first,
         config.train.later,

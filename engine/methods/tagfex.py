@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cpns.configs.errors import UserError
-from cpns.configs.fields import NOT_NEGATIVE, POSITIVE, setting
+from cpns.configs.fields import NOT_NEGATIVE, POSITIVE, at_most, setting
 from cpns.engine.methods.base import Group, Losses, Recipe, Stage
 from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.der import Der
@@ -29,9 +29,9 @@ class TagFex(Der):
         predictive_weight: float = setting(2.0, NOT_NEGATIVE)
         contrastive_temperature: float = setting(0.2, POSITIVE)
         transfer_temperature: float = setting(2.0, POSITIVE)
-        interpolation: float = 0.95
+        interpolation: float = setting(0.95, NOT_NEGATIVE, at_most(1))
         attention_heads: int = setting(8, POSITIVE)
-        projector_ratios: list[int] = setting([4, 2], POSITIVE)  # hidden and output width over d
+        projector_ratios: list[int] = setting([4, 2], POSITIVE, at_most(64))  # hidden and output width over d
 
         def check(self) -> None:
             if len(self.projector_ratios) != 2:

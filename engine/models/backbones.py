@@ -84,12 +84,13 @@ def pool(feature_map: Tensor) -> Tensor:
     return feature_map.mean((2, 3))
 
 
-def build_extractor(model: ModelSettings, fetch_weights: bool = False) -> Extractor:
+def build_extractor(model: ModelSettings, image_size: int = 224, fetch_weights: bool = False) -> Extractor:
     """A pretrained backbone needs no `fetch_weights` if a checkpoint is about to replace them."""
     if model.backbone.startswith(TIMM_PREFIX):
         from cpns.engine.models.pretrained import TimmBackbone
 
-        backbone = TimmBackbone(model.backbone.removeprefix(TIMM_PREFIX), fetch_weights and model.pretrained)
+        name = model.backbone.removeprefix(TIMM_PREFIX)
+        backbone = TimmBackbone(name, image_size, fetch_weights and model.pretrained)
         return Extractor([backbone], backbone.width)
     extractor = _layout(model)
     if model.init == "pytorch":
@@ -104,13 +105,14 @@ def _layout(model: ModelSettings) -> Extractor:
     if model.backbone == "resnet32":
         stem = [ConvNorm(3, 16, 3), nn.ReLU(inplace=True)]
         return _resnet(stem, [16, 32, 64], blocks=5, learnt_shortcut=False)
+    assert model.widths and model.strides
     layers: list[nn.Module] = []
     for inputs, outputs, stride in zip([3, *model.widths], model.widths, model.strides, strict=False):
         layers += [ConvNorm(inputs, outputs, 3, stride), nn.ReLU(inplace=True)]
     return Extractor(layers, model.widths[-1])
 
 
-def _resnet18_stem(stem: str) -> list[nn.Module]:
+def _resnet18_stem(stem: str | None) -> list[nn.Module]:
     first = ConvNorm(3, 64, 7, stride=2) if stem == "standard" else ConvNorm(3, 64, 3)
     pooling = [] if stem == "small" else [nn.MaxPool2d(3, stride=2, padding=1)]
     return [first, nn.ReLU(inplace=True), *pooling]

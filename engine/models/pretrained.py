@@ -1,28 +1,133 @@
 """Backbones from timm."""
 
-from typing import Any
+from functools import cache, partial
+from itertools import product
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from cpns.configs.errors import UserError
 
+_FEATURE_MAP: dict[str, Any] = {"features_only": True, "out_indices": (-1,)}
+_POOLED: dict[str, Any] = {"num_classes": 0}
+
+
+class _Build(NamedTuple):
+    options: dict[str, Any]  # of `timm.create_model`
+    width: int
+    channels_last: bool
+    idle: list[str]  # the parameters that the features do not depend on, such as those of timm's own head
+
 
 class TimmBackbone(nn.Module):
-    """A timm model up to its last feature map, [B, width, h, w]."""
+    """A timm model up to its last feature map, [B, width, h, w]. One that has no map gives 1 × 1."""
 
-    def __init__(self, name: str, fetch_weights: bool) -> None:
+    def __init__(self, name: str, image_size: int, fetch_weights: bool) -> None:
         super().__init__()
+        options, self.width, self._channels_last, self._idle = _working_build(name, image_size)
         try:
-            import timm
-        except ModuleNotFoundError as error:
-            raise UserError(f"model.backbone=timm/{name} needs timm: pip install timm") from error
-        try:
-            model: Any = timm.create_model(name, fetch_weights, features_only=True, out_indices=(-1,))
-        except Exception as error:  # an unknown name, or any of the ways in which a download fails
-            reason = str(error).strip().partition("\n")[0]
-            raise UserError(f"Cannot get the backbone timm/{name}: {reason}") from error
-        self.model, (self.width,) = model, model.feature_info.channels()
+            self.model = _timm(name).create_model(name, fetch_weights, **options)
+        except Exception as error:  # any of the ways in which a download fails
+            raise _unavailable(name, error) from error
+        unstride_narrow_convolutions(self.model)
 
     def forward(self, images: Tensor) -> Tensor:
-        (feature_map,) = self.model(images)
-        return feature_map.permute(0, 3, 1, 2) if self.model.output_fmt == "NHWC" else feature_map
+        features = self.model(images)
+        feature_map = features[:, :, None, None] if isinstance(features, Tensor) else features[0]
+        if self.training and self._idle:  # DDP waits for every gradient, and a checkpoint names every weight
+            nothing = 0 * sum(self.model.get_parameter(name).sum() for name in self._idle)
+            feature_map = feature_map + nothing
+        return feature_map.permute(0, 3, 1, 2) if self._channels_last else feature_map
+
+
+def unstride_narrow_convolutions(model: nn.Module) -> None:
+    """The gradient of a strided 1 × 1 convolution of RGB, as in RepVGG, crashes oneDNN in channels-last.
+
+    Skipping the pixels first is the same function.
+    """
+    for conv in (module for module in model.modules() if type(module) is nn.Conv2d):
+        if (
+            (conv.kernel_size, conv.padding) == ((1, 1), (0, 0))
+            and conv.stride != (1, 1)
+            and conv.in_channels % 8
+        ):
+            conv.register_forward_pre_hook(partial(_skip_pixels, conv.stride[0], conv.stride[1]))
+            conv.stride = (1, 1)
+
+
+def _skip_pixels(down: int, across: int, _conv: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0][:, :, ::down, ::across]
+
+
+def normalisation(name: str) -> dict[str, list[float]]:
+    """The `mean` and the `std` that its weights were trained with."""
+    return {key: list(_pretraining(name)[key]) for key in ("mean", "std")}
+
+
+@cache
+def _pretraining(name: str) -> dict[str, Any]:
+    try:
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            return _timm(name).create_model(name, False).pretrained_cfg
+    except Exception as error:  # an unknown name, or a model's description that cannot be downloaded
+        raise _unavailable(name, error) from error
+
+
+@cache
+def _working_build(name: str, size: int) -> _Build:
+    """timm does not say which families have a feature map, or must be told the size. So each way is tried.
+
+    The order decides the names and shapes of the stored weights, and must stay.
+    """
+    usual_size = _pretraining(name)["input_size"][-1]
+    for output, sized in product([_FEATURE_MAP, _POOLED], [{}, {"img_size": size}]):
+        try:
+            with (
+                torch.inference_mode(False),
+                torch.random.fork_rng(devices=[]),
+                torch.device("cpu"),
+                torch.enable_grad(),
+            ):
+                model = _timm(name).create_model(name, False, **output, **sized)
+                features = model.eval()(torch.zeros(1, 3, size, size))
+                idle = _idle_parameters(model, features if output is _POOLED else features[0])
+            if output is _POOLED:
+                _, width = features.shape
+                return _Build(output | sized, width, False, idle)
+            ((_, first, _, last),), (width,) = (
+                (each.shape for each in features),
+                model.feature_info.channels(),
+            )
+            if width in (first, last):
+                is_last = first != width or getattr(model, "output_fmt", None) == "NHWC"
+                return _Build(output | sized, width, is_last, idle)
+        except Exception:
+            continue
+    raise UserError(f"timm/{name} does not take images of {size} pixels. Try data.image_size={usual_size}.")
+
+
+def _idle_parameters(model: nn.Module, features: Tensor) -> list[str]:
+    """By the graph alone, with no backward pass."""
+    waiting, seen = [features.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) and node not in seen:
+            seen.add(node)
+            waiting += (following for following, _ in node.next_functions)
+    used = {id(getattr(node, "variable", None)) for node in seen}
+    return [name for name, parameter in model.named_parameters() if id(parameter) not in used]
+
+
+def _timm(name: str) -> Any:
+    try:
+        import timm
+    except ModuleNotFoundError as error:
+        raise UserError(f"model.backbone=timm/{name} needs timm: pip install timm") from error
+    return timm
+
+
+def _unavailable(name: str, error: Exception) -> UserError:
+    reason = str(error).strip().partition("\n")[0]
+    return (
+        error if isinstance(error, UserError) else UserError(f"Cannot get the backbone timm/{name}: {reason}")
+    )

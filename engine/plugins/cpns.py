@@ -44,6 +44,11 @@ class Cpns(Plugin):
         )
         projector_joint_lr: float = setting(1e-3, POSITIVE)
 
+        def unused(self) -> dict[str, str]:
+            needs = {"staged": ("intra_epochs", "intra_replay"), "inter": ("projector", "projector_joint_lr")}
+            switched_off = (switch for switch in needs if not getattr(self, switch))
+            return {name: f"plugin.{switch} is false" for switch in switched_off for name in needs[switch]}
+
     settings: Settings
 
     def grow(self, task: Task) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -25,7 +26,9 @@ _CHUNK_PIXELS = 256 * 224**2
 _CHUNK_VIEWS = {"pad": 2048, "resized": 256}
 
 
-def resolve_runtime(config: Config, ranks: Ranks, planned_steps: int, capturable: bool = True) -> Runtime:
+def resolve_runtime(
+    config: Config, ranks: Ranks, planned_steps: Callable[[], int], capturable: bool = True
+) -> Runtime:
     settings = config.runtime
     if settings.optimizer == "apex":
         apex_fused_sgd(ranks.device)
@@ -99,7 +102,7 @@ def _loss_kernel(config: Config, device: torch.device) -> tuple[str, str]:
     return backend, "Triton supports this GPU" if backend == "triton" else "no GPU that Triton supports"
 
 
-def _compile(config: Config, device: torch.device, steps: int) -> tuple[bool, str]:
+def _compile(config: Config, device: torch.device, planned_steps: Callable[[], int]) -> tuple[bool, str]:
     wanted = config.runtime.compile
     if wanted is False:
         return False, "as set"
@@ -118,7 +121,7 @@ def _compile(config: Config, device: torch.device, steps: int) -> tuple[bool, st
         return True, "as set"
     if device.type != "cuda":
         return False, "a CPU spends its time in convolutions, which compiling leaves as they are"
-    worth_it = steps >= _STEPS_WORTH_COMPILING
+    worth_it = (steps := planned_steps()) >= _STEPS_WORTH_COMPILING
     return worth_it, f"about {steps:,} steps {'repay it' if worth_it else 'are too few to repay it'}"
 
 

@@ -109,6 +109,20 @@ class _Sum(torch.autograd.Function):
         return _Sum.forward(ctx, gradients[0])
 
 
+def average_in_rank_order(_state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """A DDP hook that keeps a resumed run on CPUs equal to an unbroken one.
+
+    A ring adds each part of a bucket in another order, and DDP lays its buckets out anew after a process's
+    first step. With more than two summands, that changes the rounding.
+    """
+    gradients = bucket.buffer()
+    parts = [torch.empty_like(gradients) for _ in range(dist.get_world_size())]
+    gathered = dist.all_gather(parts, gradients, async_op=True).get_future()
+    return gathered.then(
+        lambda done: (done.wait(), gradients.copy_(sum(parts[1:], parts[0]) / len(parts)))[1]
+    )
+
+
 @contextmanager
 def join_ranks(device_type: str) -> Iterator[Ranks]:
     """Join the job that torchrun describes in the environment. Without one, this process is alone."""

@@ -1,19 +1,19 @@
 """The stored form of a run: tensors and plain data only, so that it loads with `weights_only`."""
 
-import pickle
 import zipfile
+from io import BytesIO
 from pathlib import Path
 from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
 
-from cpns.configs.errors import UserError
+from cpns.configs.errors import UserError, is_out_of_memory
 from cpns.engine.evaluation.metrics import Scores
 from cpns.engine.memory.exemplars import StoredMemory
 from cpns.pipelines.scenario import Task, split_into_tasks
 
-CHECKPOINT_VERSION = 2
+CHECKPOINT_VERSION = 3
 
 
 class Spent(TypedDict):
@@ -34,6 +34,8 @@ class Progress(Spent):
 
     stage: int
     step: int  # steps done in that stage
+    steps_per_epoch: int | None  # of that stage; None before version 3, where it follows from `ranks`
+    ranks: int
     optimizers: dict[str, Any]  # empty once the stage has ended
 
 
@@ -50,7 +52,9 @@ class Checkpoint(LearntState):
     config: dict[str, Any]
     runtime: dict[str, Any]  # what computed the newest steps
     classes: list[str]  # those of an unfinished task included
-    image_counts: list[int]  # training images of each class: the memory holds positions among them
+    image_counts: list[
+        int
+    ]  # training images that each class began with: the memory holds positions among them
     inherited_tasks: int  # learnt by the run that `cpns add` began this one from
 
 
@@ -59,29 +63,40 @@ def finished_tasks(checkpoint: LearntState) -> list[Task]:
     return split_into_tasks(sum(sizes), None, sizes) if sizes else []
 
 
+def without_confusion(history: list[TaskRecord]) -> list[TaskRecord]:
+    """Results show only the newest matrix, and all of them together would grow as the cube of the tasks."""
+    lighter = [record.copy() for record in history]
+    for record in lighter:
+        record["scores"] = {rule: scores.copy() for rule, scores in record["scores"].items()}
+        for scores in record["scores"].values():
+            scores.pop("confusion", None)
+    return lighter
+
+
 def read_checkpoint(path: Path) -> Checkpoint | None:
-    """None if the file is damaged."""
+    """None if the file is damaged. It is read whole first, since zipfile takes an I/O error for damage."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        content = BytesIO(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Nothing was changed; try again.") from error
+    try:
+        with zipfile.ZipFile(content) as archive:
             if archive.testzip():  # PyTorch writes checksums, and does not read them
                 return None
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        content.seek(0)
+        checkpoint = torch.load(content, map_location="cpu", weights_only=True)
         version = checkpoint["version"]
-    except PermissionError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    except (
-        OSError,
-        RuntimeError,
-        EOFError,
-        LookupError,
-        ValueError,
-        pickle.UnpicklingError,
-        zipfile.BadZipFile,
-    ):
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise UserError(f"There is not enough memory to read {path}.") from error
         return None
     if version > CHECKPOINT_VERSION:
         raise UserError(f"{path} has format version {version}, from a later release. Upgrade cpns.")
     if version == 1:
         for record in filter(None, [*checkpoint["history"], checkpoint["progress"]]):
             record["time"] = {"not_recorded": record["seconds"]}
+    if version < 3:
+        checkpoint["history"][:-1] = without_confusion(checkpoint["history"][:-1])
+        if checkpoint["progress"]:
+            checkpoint["progress"] |= {"steps_per_epoch": None, "ranks": checkpoint["runtime"]["ranks"]}
     return checkpoint | {"version": CHECKPOINT_VERSION}

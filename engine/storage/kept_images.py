@@ -13,18 +13,25 @@ from cpns.configs.errors import UserError
 from cpns.configs.schema import Config
 from cpns.engine.memory.exemplars import Ids, Memory
 from cpns.engine.storage.run_folder import replacing
-from cpns.pipelines.decode import load_picture, read_file
+from cpns.pipelines.decode import load_picture, naming_faults, rgb_picture
 from cpns.pipelines.index import ImageSet
-from cpns.pipelines.reading import decoding, in_threads
+from cpns.pipelines.reading import in_threads
 from cpns.pipelines.scenario import Scenario
 
 KEPT_IMAGES_VERSION = 1
 KINDS = ("exemplars", "reserved", "held_out")
 _LOSSLESS_PIXELS = 128 * 128
+# Larger pictures are decoded one at a time. Each thread that held one would keep its memory afterwards.
+_SMALL_PIXELS = 1_000_000
 
 
-def keep_images(path: Path, scenario: Scenario, memory: Memory, config: Config, newly_learnt: bool) -> None:
-    """Members are named `<kind>/<label>/<rank>`, never after the user's classes or files."""
+def keep_images(
+    path: Path, scenario: Scenario, memory: Memory, config: Config, newly_learnt: bool, same_images: bool
+) -> None:
+    """Members are named `<kind>/<label>/<rank>`, never after the user's classes or files.
+
+    An intact archive is replaced only if these are known to be the `same_images` that the run learnt from.
+    """
     tested = scenario.test.rows_by_label()
     held_out = [
         _spread(tested.get(label, np.empty(0, np.int64)), config.run.held_out_per_class)
@@ -33,7 +40,7 @@ def keep_images(path: Path, scenario: Scenario, memory: Memory, config: Config, 
     lists = dict(zip(KINDS, (memory.exemplars, memory.reserved, held_out), strict=True))
     counts = {kind: list(map(len, lists[kind])) for kind in KINDS}
     index = {"version": KEPT_IMAGES_VERSION, "classes": scenario.class_names, "counts": counts}
-    if not newly_learnt and _holds(path, index):
+    if not newly_learnt and _holds(path, index if same_images else {"classes": scenario.class_names}):
         return  # at ImageNet-1000, writing it takes minutes
     members = {
         f"{kind}/{label}/{rank}": (scenario.test if kind == "held_out" else scenario.train, row)
@@ -43,16 +50,16 @@ def keep_images(path: Path, scenario: Scenario, memory: Memory, config: Config, 
     }
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr("index.json", json.dumps(index))
-        contents = in_threads(lambda member: _encode(*member, config), members.values())
-        for name, content in zip(members, contents, strict=True):
-            archive.writestr(name, content)
+        small = in_threads(lambda member: _encode_if_small(*member, config), members.values())
+        for name, content in zip(members, small, strict=True):
+            archive.writestr(name, content or _encode(*members[name], config))
 
 
 def _holds(path: Path, index: dict[str, Any]) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
-            return json.loads(archive.read("index.json")) == index and not archive.testzip()
-    except (OSError, zipfile.BadZipFile, KeyError):
+            return json.loads(archive.read("index.json")).items() >= index.items() and not archive.testzip()
+    except (FileNotFoundError, zipfile.BadZipFile, KeyError):
         return False
 
 
@@ -77,6 +84,10 @@ def unpack_images(path: Path, classes: list[str], folder: Path) -> dict[str, lis
         raise UserError(f"The run in {path.parent} has not finished, or kept no images. {remedy}") from error
     except (zipfile.BadZipFile, KeyError) as error:
         raise UserError(f"{path} is damaged ({error}). {remedy}") from error
+    except OSError as error:
+        raise UserError(
+            f"Cannot unpack {path} into {folder.parent}: {error.strerror}. TMPDIR can name another folder."
+        ) from error
 
 
 def _spread(ids: Ids, count: int) -> Ids:
@@ -85,15 +96,26 @@ def _spread(ids: Ids, count: int) -> Ids:
     return ids[np.arange(count) * len(ids) // max(count, 1)]
 
 
+def _encode_if_small(images: ImageSet, row: int, config: Config) -> bytes | None:
+    if images.paths is not None:
+        with naming_faults(images.paths[row]), Image.open(images.paths[row]) as picture:
+            if picture.width * picture.height > _SMALL_PIXELS:
+                return None
+    return _encode(images, row, config)
+
+
 def _encode(images: ImageSet, row: int, config: Config) -> bytes:
     """Upright RGB with no metadata. A photo shrinks to twice the side of a view, leaving room to crop."""
-    content, encoded = BytesIO(), None if images.paths is None else read_file(images.paths[row])
-    with decoding:
-        picture = load_picture(images, row, encoded)
-        scale = 2 * config.data.image_size / min(picture.size)
-        if scale < 1:
-            size = (round(picture.width * scale), round(picture.height * scale))
-            picture = picture.resize(size, Image.Resampling.LANCZOS)
+    content, side = BytesIO(), 2 * config.data.image_size
+    if images.paths is None or images.fit:
+        picture = load_picture(images, row)
+    else:
+        with naming_faults(images.paths[row]), Image.open(images.paths[row]) as opened:
+            opened.draft(None, (2 * side, 2 * side))  # a large JPEG is decoded at a fraction of its size
+            picture = rgb_picture(opened, images.conversion)
+    if (scale := side / min(picture.size)) < 1:
+        size = (round(picture.width * scale), round(picture.height * scale))
+        picture = picture.resize(size, Image.Resampling.LANCZOS)
     picture.info.clear()
     if config.augment.crop == "pad" or picture.width * picture.height <= _LOSSLESS_PIXELS:
         picture.save(content, "PNG", compress_level=1)

@@ -11,11 +11,14 @@ from cpns.configs.schema import Config, learning_settings
 from cpns.configs.stored import restore_config
 from cpns.engine.memory.exemplars import Memory
 from cpns.engine.runtime.ranks import Ranks
-from cpns.engine.storage.checkpoint import CHECKPOINT_VERSION, Checkpoint, LearntState
+from cpns.engine.storage.admission import admit, as_it_began
+from cpns.engine.storage.checkpoint import CHECKPOINT_VERSION, Checkpoint, LearntState, without_confusion
 from cpns.engine.storage.kept_images import keep_images
 from cpns.engine.storage.results import results_from
 from cpns.engine.storage.run_folder import RunFolder
+from cpns.pipelines.index import name_some
 from cpns.pipelines.scenario import Scenario
+from cpns.pipelines.survey import Survey
 
 log = logging.getLogger("cpns")
 
@@ -23,9 +26,9 @@ log = logging.getLogger("cpns")
 class RunRecord:
     def __init__(self, config: Config, scenario: Scenario, rule: str, inherited: LearntState | None) -> None:
         self.config, self.scenario, self.rule = config, scenario, rule
-        self.inherited = list(inherited["history"]) if inherited else []  # the learner adds to its own
+        self.inherited = without_confusion(inherited["history"]) if inherited else []
         self.folder = RunFolder(str(config.run.dir))
-        self.image_counts: list[int] = np.bincount(scenario.train.labels).tolist()
+        self._vouches_for_images = True
 
     def newest_checkpoint(self, ranks: Ranks) -> Checkpoint | None:
         if checkpoint := ranks.on_main(self.folder.read_checkpoint):
@@ -34,16 +37,26 @@ class RunRecord:
             log.info("%s holds %d of %d tasks", self.folder.path, done, tasks)
         return checkpoint
 
+    def admit_images(self, survey: Survey, checkpoint: Checkpoint | None, ranks: Ranks) -> Scenario:
+        match = ranks.on_main(lambda: admit(self.folder.path, self.scenario, survey, checkpoint))
+        self.scenario = as_it_began(self.scenario, match) if match else self.scenario
+        self._vouches_for_images = match is not None
+        return self.scenario
+
     def checkpoint_of(self, state: LearntState, used: dict[str, Any]) -> Checkpoint:
         """`used` describes what computed it."""
         seen = self.scenario.tasks[len(state["history"]) - (0 if state["progress"] else 1)].num_seen
+        counts, removed = (
+            np.bincount(self.scenario.train.labels, minlength=seen)[:seen].tolist(),
+            self.scenario.removed,
+        )
         return Checkpoint(
             **state,
             version=CHECKPOINT_VERSION,
             config=asdict(self.config),
             runtime=used,
             classes=self.scenario.class_names[:seen],
-            image_counts=self.image_counts[:seen],
+            image_counts=[count + len(removed.get(label, ())) for label, count in enumerate(counts)],
             inherited_tasks=len(self.inherited),
         )
 
@@ -58,10 +71,18 @@ class RunRecord:
             if self.config.run.keep_images:
                 memory = Memory(self.config.memory, 0, self.scenario, self.config.seed)
                 memory.load(checkpoint["memory"])
-                keep_images(self.folder.kept_images, self.scenario, memory, self.config, newly_learnt)
+                keep_images(
+                    self.folder.kept_images,
+                    self.scenario,
+                    memory,
+                    self.config,
+                    newly_learnt,
+                    self._vouches_for_images,
+                )
             else:
                 self.folder.kept_images.unlink(missing_ok=True)
             self.folder.write_results(results)
+            self.folder.drop_checkpoints_before(len(checkpoint["history"]))
         return results
 
     def _require_same_run(self, checkpoint: Checkpoint) -> None:
@@ -75,7 +96,7 @@ class RunRecord:
             for key in sorted(then.keys() | now.keys())
             if then.get(key) != now.get(key)
         ]
-        if checkpoint["history"][: checkpoint["inherited_tasks"]] != self.inherited:
+        if without_confusion(checkpoint["history"][: checkpoint["inherited_tasks"]]) != self.inherited:
             problem = "did not start from the same model"
         elif changes:
             problem = "has another recipe: " + "; ".join(changes)
@@ -83,10 +104,10 @@ class RunRecord:
             problem = f"has begun {begun} tasks, more than are now asked for"
         elif (
             checkpoint["classes"] != self.scenario.class_names[:seen]
-            or checkpoint["image_counts"] != self.image_counts[:seen]
             or self.scenario.tasks[begun - 1].num_seen != seen
         ):
-            problem = "was trained on other classes or other numbers of images"
+            lacking = name_some(sorted(set(checkpoint["classes"]) ^ set(self.scenario.class_names[:seen])))
+            problem = f"was trained on other classes ({lacking or 'the same in other tasks'})"
         else:
             return
         raise UserError(f"The run in {self.folder.path} {problem}. Use another folder, or undo the change.")

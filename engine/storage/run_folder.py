@@ -1,10 +1,11 @@
 """A run's folder: its lock, its settings, its checkpoints and its results."""
 
+import fnmatch
 import json
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from io import BytesIO
 from pathlib import Path
@@ -15,8 +16,9 @@ import yaml
 from filelock import FileLock, Timeout
 
 from cpns.configs.errors import UserError
-from cpns.configs.schema import Config
+from cpns.configs.schema import Config, for_the_record
 from cpns.engine.storage.checkpoint import Checkpoint, read_checkpoint
+from cpns.engine.storage.names import CHECKPOINTS, CONFIG, KEPT_IMAGES, LOCK, RESULTS
 
 log = logging.getLogger("cpns")
 
@@ -26,16 +28,16 @@ class RunFolder:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
-        self.kept_images = self.path / "images.zip"
-        self._checkpoints = self.path / "checkpoints"
+        self.kept_images = self.path / KEPT_IMAGES
+        self._checkpoints = self.path / CHECKPOINTS
 
     @contextmanager
     def claim(self) -> Iterator[None]:
-        lock = FileLock(self.path / ".lock")
+        lock = FileLock(self.path / LOCK)
         if not self._checkpoints.is_dir() or not (
             self._oldest_first() or (self.path / "tensorboard").is_dir()
         ):
-            for name in ("config.yaml", "results.json", self.kept_images.name):
+            for name in (CONFIG, RESULTS, KEPT_IMAGES):
                 if (self.path / name).exists():
                     raise UserError(f"{self.path} holds a {name} that is no run's. Use another folder.")
         try:
@@ -55,13 +57,15 @@ class RunFolder:
             lock.release()
 
     def write_config(self, config: Config) -> None:
-        with replacing(self.path / "config.yaml") as file:
-            yaml.safe_dump(asdict(config), file, encoding="utf-8", allow_unicode=True, sort_keys=False)
+        with replacing(self.path / CONFIG) as file:
+            yaml.safe_dump(
+                for_the_record(config), file, encoding="utf-8", allow_unicode=True, sort_keys=False
+            )
 
     def read_config(self) -> dict[str, Any]:
         """The settings of the newest start, or else those of the newest checkpoint."""
         try:
-            stored = yaml.safe_load((self.path / "config.yaml").read_bytes())
+            stored = yaml.safe_load((self.path / CONFIG).read_bytes())
         except (OSError, yaml.YAMLError):
             stored = None
         if isinstance(stored, dict) and stored.keys() >= asdict(Config()).keys():
@@ -71,7 +75,7 @@ class RunFolder:
         raise UserError(f"{self.path} is not a run's folder. Give the one that holds config.yaml.")
 
     def write_results(self, results: dict[str, Any]) -> None:
-        with replacing(self.path / "results.json") as file:
+        with replacing(self.path / RESULTS) as file:
             file.write(json.dumps(results, indent=1).encode())
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
@@ -84,6 +88,14 @@ class RunFolder:
             file.write(content.getbuffer())
         for old in [other for other in self._oldest_first() if other < path][:-1]:
             if old != finished:
+                old.unlink()
+
+    def has_begun(self) -> bool:
+        return bool(self._oldest_first())
+
+    def drop_checkpoints_before(self, tasks: int) -> None:
+        for old in self._oldest_first():
+            if old.name < f"task-{tasks:04d}.pt":
                 old.unlink()
 
     def read_checkpoint(self, finished_task: bool = False) -> Checkpoint | None:
@@ -104,7 +116,9 @@ class RunFolder:
         return None
 
     def _oldest_first(self) -> list[Path]:
-        return sorted(self._checkpoints.glob("task-*.pt"))
+        """Not by `glob`, which finds nothing in a folder that it fails to list."""
+        names = os.listdir(self._checkpoints) if self._checkpoints.is_dir() else []
+        return [self._checkpoints / name for name in sorted(fnmatch.filter(names, "task-*.pt"))]
 
 
 @contextmanager
@@ -118,15 +132,17 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        partial.unlink(missing_ok=True)
         raise UserError(f"Cannot write {path}: {error.strerror}.") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
 
 
 def finished_checkpoint(run: str | os.PathLike[str]) -> Checkpoint:
     folder = RunFolder(run)
     checkpoint = folder.read_checkpoint(finished_task=True)
     if checkpoint is None:
-        if (folder.path / "checkpoints").is_dir():
+        if (folder.path / CHECKPOINTS).is_dir():
             raise UserError(f"The run in {folder.path} has not finished its first task.")
         raise UserError(f"{folder.path} is not a run's folder. Give the one that holds results.json.")
     return checkpoint

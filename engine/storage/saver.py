@@ -78,7 +78,11 @@ class Saver:
                     copies[key] = tensor.detach().to("cpu", copy=True)
                 return copies[key]
 
-            self._writing = self._thread.submit(self._write, tree_map_only(Tensor, copy, state))
+            # The history has no tensors, and its records never change.
+            copied = tree_map_only(Tensor, copy, state | {"history": []}) | {
+                "history": list(state["history"])
+            }
+            self._writing = self._thread.submit(self._write, copied)
         self._saved_at = time.monotonic()
         self._signals.stop_if_asked()
 

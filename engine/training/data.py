@@ -1,34 +1,72 @@
 """From the settings to this rank's scenario and loader."""
 
+import logging
 import os
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
+from cpns.configs.components import components
 from cpns.configs.errors import UserError
 from cpns.configs.schema import Config
 from cpns.engine.runtime.choices import augment_backend, steps_ahead
 from cpns.engine.runtime.ranks import Ranks
 from cpns.pipelines.augment.policy import make_policy
 from cpns.pipelines.datasets.base import load_dataset
+from cpns.pipelines.index import Dataset
 from cpns.pipelines.loaders.base import Loader
 from cpns.pipelines.loaders.choice import open_loader
 from cpns.pipelines.plan import MIN_IMAGES_PER_RANK
 from cpns.pipelines.scenario import Scenario, build_scenario, class_order, split_into_tasks
 
+log = logging.getLogger("cpns")
 
-def make_scenario(config: Config, ranks: Ranks | None = None) -> Scenario:
+
+def make_scenario(config: Config, ranks: Ranks | None = None, is_new: bool = False) -> Scenario:
     data, split = config.data, config.scenario
     root = Path(data.root or Path(os.environ.get("CPNS_DATA", "data")) / data.dataset)
     load, ranks = partial(load_dataset, data.dataset, root), ranks or Ranks(torch.device("cpu"))
     # Listing ImageNet is over a million calls to a file system that all ranks may share.
     listed_at, dataset = ranks.on_main(lambda: (root.absolute(), load()))
     if listed_at != root.absolute():  # this node keeps the data elsewhere
-        dataset = load()
+        dataset, first = load(), dataset
+        for own, firsts in ((dataset.train, first.train), (dataset.test, first.test)):
+            if not np.array_equal(own.keys(), firsts.keys()):
+                raise UserError(f"{root} on this node holds other files than {listed_at} on the first one.")
+    _compare_with_benchmark(data.dataset, dataset, root, is_new)
     order = class_order(dataset.class_names, split.order, split.order_seed, split.classes)
     tasks = split_into_tasks(len(order), split.base, split.increment)[: split.max_tasks]
     return build_scenario(dataset, order, tasks, data.validation)
+
+
+def _compare_with_benchmark(name: str, dataset: Dataset, root: Path, is_new: bool) -> None:
+    """Other numbers of images pass with a warning, since a dry run has them."""
+    if (official := components("dataset")[name].official) is None:
+        return
+    classes, train, test = len(dataset.class_names), len(dataset.train), len(dataset.test)
+    if is_new and classes != official.classes:
+        raise UserError(
+            f"{root} has {classes} classes, so it is not {name}, which has {official.classes}. "
+            "To use this recipe on other images, add data.dataset=folder. "
+            "For photos, dataset=folder also brings their size and crops."
+        )
+    if (classes, train, test) != (official.classes, official.train or train, official.test):
+        log.warning(
+            "%s has %s training and %s test images, which is not the whole of %s as published. "
+            "Its results will bear that name, and are not comparable with the papers'.",
+            *(root, f"{train:,}", f"{test:,}", name),
+        )
+
+
+def log_classes(scenario: Scenario) -> None:
+    names = [name if name.isprintable() else repr(name) for name in scenario.class_names]
+    counts = (
+        np.bincount(images.labels, minlength=len(names)).tolist() for images in scenario.splits.values()
+    )
+    listed = ", ".join(f"{name} ({train} + {test})" for name, train, test in zip(names, *counts, strict=True))
+    log.info("%d classes, with their training and test images: %s", len(names), listed)
 
 
 def make_loader(name: str, config: Config, ranks: Ranks) -> Loader:

@@ -1,15 +1,14 @@
 """`cpns add`: a new run that starts from a finished one, and needs none of its data."""
 
 import logging
-import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
 from cpns.configs.compose import by_key, require_outside
 from cpns.configs.errors import UserError
@@ -17,16 +16,15 @@ from cpns.configs.schema import Config, ScenarioSettings
 from cpns.configs.stored import restore_config
 from cpns.engine.memory.exemplars import StoredMemory
 from cpns.engine.runtime.ranks import join_ranks
+from cpns.engine.runtime.stopping import StopSignals
 from cpns.engine.storage.checkpoint import Checkpoint, finished_tasks
 from cpns.engine.storage.kept_images import unpack_images
 from cpns.engine.storage.run_folder import RunFolder, finished_checkpoint
 from cpns.engine.training.run import run
 from cpns.pipelines.augment.pillow_views import central_crop
 from cpns.pipelines.augment.policy import make_policy
-from cpns.pipelines.datasets.folders import name_some
 from cpns.pipelines.datasets.own_images import load_folder
-from cpns.pipelines.decode import load_picture
-from cpns.pipelines.index import Dataset, ImageSet, nfc
+from cpns.pipelines.index import Dataset, ImageSet, name_some, nfc
 from cpns.pipelines.scenario import Scenario, Task
 
 log = logging.getLogger("cpns")
@@ -34,7 +32,14 @@ log = logging.getLogger("cpns")
 _CHANGEABLE = (
     *("seed", "train.", "memory.", "bank.", "eval.", "runtime", "scenario.increment", "data.loader"),
     *("data.workers", "run.log_every", "run.save_every", "run.profile_steps", "run.held_out_per_class"),
-    *("run.keep_images", "augment.flip", "augment.brightness", "augment.strong"),
+    *(
+        "run.keep_images",
+        "augment.flip",
+        "augment.brightness",
+        "augment.strong",
+        "data.transparency",
+        "data.bit_depth",
+    ),
 )
 
 
@@ -47,6 +52,10 @@ def extension_config(source: Path, data: Path, out: Path, overrides: Sequence[st
             raise UserError(f"cpns add cannot set {setting!r}. It can set {', '.join(_CHANGEABLE)}")
     afresh = ("runtime=fast", "data.loader=auto", "data.workers=null")
     config = restore_config(finished_checkpoint(source)["config"], [*afresh, *overrides])
+    if config.data.dataset != "folder":  # a benchmark has shown the model neither kind of picture
+        given = by_key(overrides)
+        config.data.transparency = config.data.transparency if "data.transparency" in given else "auto"
+        config.data.bit_depth = config.data.bit_depth if "data.bit_depth" in given else None
     config.data.dataset, config.data.validation, config.run.dir = "folder", 0.0, str(out.expanduser())
     config.data.root, config.run.source = (str(path.expanduser().absolute()) for path in (data, source))
     increment = config.scenario.increment if "scenario.increment" in by_key(overrides) else None
@@ -60,14 +69,19 @@ def extend(config: Config) -> tuple[dict[str, Any], list[int]]:
     """Returns the results, and each task's number of held-out images. No increment makes one task."""
     source = RunFolder(str(config.run.source))
     checkpoint = finished_checkpoint(source.path)
-    dataset = load_folder(Path(str(config.data.root)).expanduser().absolute(), min_classes=1)
+    dataset = load_folder(
+        Path(str(config.data.root)).expanduser().absolute(),
+        min_classes=1,
+        resuming=RunFolder(str(config.run.dir)).has_begun(),
+    )
     new_names = _new_classes(dataset, checkpoint["classes"])
     config.scenario.increment = config.scenario.increment or len(new_names)
-    with TemporaryDirectory() as scratch, join_ranks(config.runtime.device) as ranks:
+    with (
+        StopSignals().listening(),
+        TemporaryDirectory() as scratch,
+        join_ranks(config.runtime.device) as ranks,
+    ):
         kept = unpack_images(source.kept_images, checkpoint["classes"], Path(scratch))
-        if config.augment.crop == "pad":
-            train, test = (_fitted(split, config, scratch) for split in (dataset.train, dataset.test))
-            dataset = Dataset(dataset.class_names, train, test)
         scenario = _extended_scenario(checkpoint, kept, dataset, new_names, config)
         checkpoint["memory"] = _memory_of(kept)
         results = run(config, ranks, scenario, checkpoint)
@@ -83,15 +97,6 @@ def _new_classes(dataset: Dataset, known: list[str]) -> list[str]:
             "The folder has no new class. To retrain a known one, use `cpns train` on all the images."
         )
     return [name for name in dataset.class_names if name not in repeated]
-
-
-def _fitted(images: ImageSet, config: Config, scratch: str) -> ImageSet:
-    """For a model of small images of one size: copies that are cut down to it, as `predict` cuts them."""
-    folder, policy = mkdtemp(dir=scratch), make_policy(config)
-    paths = [os.path.join(folder, f"{row}.png") for row in range(len(images))]
-    for row, path in enumerate(paths):
-        Image.fromarray(np.asarray(central_crop(load_picture(images, row), policy))).save(path)
-    return ImageSet(images.labels, paths)
 
 
 def _extended_scenario(
@@ -115,16 +120,18 @@ def _extended_scenario(
         new = new.select(np.flatnonzero(label_of[new.labels] >= 0))
         assert new.paths is not None
         labels = np.concatenate([np.repeat(np.arange(len(old)), list(map(len, old))), label_of[new.labels]])
-        return ImageSet(labels, [*(path for paths in old for path in paths), *new.paths], honour_exif=True)
+        keys = np.concatenate([*(np.arange(len(paths), dtype=np.uint64) for paths in old), new.keys()])
+        # A model of small images of one size gets them cut down to it, as `predict` cuts them.
+        fit = partial(central_crop, policy=make_policy(config)) if config.augment.crop == "pad" else None
+        return ImageSet(
+            labels, [*(path for paths in old for path in paths), *new.paths], fit=fit, given_keys=keys
+        )
 
     old_train = [first + second for first, second in zip(kept["exemplars"], kept["reserved"], strict=True)]
     scenario = Scenario(
         names, tasks, joined(old_train, dataset.train), joined(kept["held_out"], dataset.test)
     )
-    for task in tasks:
-        if not ((scenario.test.labels >= task.num_old) & (scenario.test.labels < task.num_seen)).any():
-            lacking = name_some(names[task.num_old : task.num_seen])
-            raise UserError(f"No image is left to test {lacking} on. A class needs 2 images or more.")
+    scenario.require_test_images()
     return scenario
 
 

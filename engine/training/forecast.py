@@ -12,6 +12,7 @@ from cpns.engine.methods.base import Stage
 from cpns.engine.methods.build import grow, make_method
 from cpns.engine.models.backbones import Extractor
 from cpns.engine.training.workload import stage_epochs, task_sizes
+from cpns.pipelines.plan import batches_in_an_epoch
 from cpns.pipelines.scenario import Scenario
 
 _TASKS_BUILT = 3  # the first, a later one, and one more to see how the model grows
@@ -44,8 +45,17 @@ def planned_work(config: Config, scenario: Scenario) -> list[list[StageWork]]:
     return work
 
 
+def estimate_steps(config: Config, scenario: Scenario, first_task: int = 0) -> int:
+    return sum(stage.steps for task in planned_work(config, scenario)[first_task:] for stage in task)
+
+
 def _work(config: Config, stage: Stage, images: int, more_frozen: int) -> StageWork:
-    steps = stage_epochs(config, stage, images) * -(-images // config.train.batch_size)
+    train = config.train
+    steps = (
+        stage_epochs(config, stage, images)
+        * batches_in_an_epoch(images, train.batch_size, train.min_tail, 1)
+        * bool(images)
+    )
     trained = nn.ModuleList(module for group in stage.groups for module in group.modules).modules()
     frozen = len(stage.frozen) + more_frozen if stage.frozen and not config.bank.views else 0
     passes = 3 * sum(isinstance(module, Extractor) for module in trained) + frozen + len(stage.teachers)

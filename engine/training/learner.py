@@ -16,7 +16,14 @@ from cpns.engine.memory.exemplars import Memory
 from cpns.engine.methods.base import Method, Stage, TaskData
 from cpns.engine.methods.build import grow, regrow
 from cpns.engine.runtime.runtime import Runtime
-from cpns.engine.storage.checkpoint import LearntState, Progress, Spent, TaskRecord, finished_tasks
+from cpns.engine.storage.checkpoint import (
+    LearntState,
+    Progress,
+    Spent,
+    TaskRecord,
+    finished_tasks,
+    without_confusion,
+)
 from cpns.engine.storage.saver import Saver
 from cpns.engine.training.bank import FeatureBank
 from cpns.engine.training.meter import DivergedError
@@ -64,6 +71,7 @@ class Learner:
 
     def learn(self, task: Task) -> None:
         start, self._interrupted = self._interrupted, None
+        self.history = without_confusion(self.history)
         if not start:
             with self._clock.part("setup"):
                 grow(self.method, task, self.config.seed)
@@ -87,14 +95,13 @@ class Learner:
 
     def _train(self, task: Task, start: Progress | None) -> None:
         config, bank, bank_age = self.config, None, 0
-        first_stage, first_step = (start["stage"], start["step"]) if start else (0, 0)
         for index, stage in enumerate(self.method.stages(task)):
             with self._clock.part("setup"):
                 if not (size := len(self.memory.stage_ids(task, stage.data))):
                     continue  # no class had an image to spare for reserving
                 stage = replace(stage, epochs=stage_epochs(config, stage, size))
                 plan = self._plan(task, index, stage)
-                done = plan.steps if index < first_stage else first_step if index == first_stage else 0
+                done = _steps_done(start, index, plan)
                 banked = bool(config.bank.views and stage.frozen)
                 bank_age += banked * (done // plan.steps_per_epoch)
                 if done == plan.steps:
@@ -103,10 +110,11 @@ class Learner:
                     images, ids = self.scenario.train, self.memory.stage_ids(task, "all")
                     position = {"seed": config.seed, "task": task.index, "age": bank_age}
                     bank = FeatureBank(config.bank, self._read, stage.frozen, images, ids, **position)
-                if done == 0:
+                resumed = start if start and start["stage"] == index else None
+                if not resumed:
                     with torch.no_grad():
                         stage.prepare(self._task_data(task))
-            self._train_stage(task, index, stage, plan, start if done else None, bank if banked else None)
+            self._train_stage(task, index, stage, plan, done, resumed, bank if banked else None)
 
     def _plan(self, task: Task, index: int, stage: Stage) -> StagePlan:
         return StagePlan(
@@ -128,10 +136,11 @@ class Learner:
         index: int,
         stage: Stage,
         plan: StagePlan,
+        first_step: int,
         resumed: Progress | None,
         bank: FeatureBank | None,
     ) -> None:
-        settings, first_step = self.config.train, resumed["step"] if resumed else 0
+        settings = self.config.train
         with self._clock.part("setup"):
             step = TrainStep(
                 self.method,
@@ -162,7 +171,15 @@ class Learner:
                 if self.saver.is_due(lambda: monitor.read_losses(step), last=done == plan.steps):
                     monitor.log_losses(step)
                     optimizers = step.optimizers.state() if done < plan.steps else {}
-                    self._save(task, Progress(stage=index, step=done, optimizers=optimizers, **self._spent()))
+                    progress = Progress(
+                        stage=index,
+                        step=done,
+                        steps_per_epoch=plan.steps_per_epoch,
+                        ranks=self.runtime.ranks.world_size,
+                        optimizers=optimizers,
+                        **self._spent(),
+                    )
+                    self._save(task, progress)
                 if self.config.eval.every and done % (self.config.eval.every * plan.steps_per_epoch) == 0:
                     with self._clock.part("evaluation"):
                         step.share_statistics()
@@ -219,3 +236,12 @@ class Learner:
                     progress=progress,
                 )
             )
+
+
+def _steps_done(start: Progress | None, stage: int, plan: StagePlan) -> int:
+    """In this plan, which may cut an epoch otherwise than the one that `start` was saved in."""
+    if not start or stage > start["stage"]:
+        return 0
+    if stage < start["stage"] or not start["optimizers"]:
+        return plan.steps
+    return plan.step_at(start["step"], start["steps_per_epoch"] or plan.steps_per_epoch_on(start["ranks"]))

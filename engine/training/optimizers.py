@@ -11,13 +11,13 @@ from cpns.configs.schema import Schedule
 from cpns.engine.runtime.apex import apex_fused_sgd
 
 
-def learning_rate(schedule: Schedule, step: int, steps_per_epoch: int) -> float:
-    epoch = step // steps_per_epoch
+def learning_rate(schedule: Schedule, epochs_done: float) -> float:
+    epoch = int(epochs_done)
     if schedule.decay == "constant":
         return schedule.lr
     if schedule.decay == "step":
         return schedule.lr * 0.1 ** sum(epoch >= milestone for milestone in schedule.milestones)
-    elapsed = step / steps_per_epoch if schedule.decay == "cosine_by_step" else epoch
+    elapsed = epochs_done if schedule.decay == "cosine_by_step" else epoch
     return schedule.lr * (1 + math.cos(math.pi * elapsed / schedule.epochs)) / 2
 
 
@@ -38,8 +38,8 @@ class Optimizers:
         self._scaler = torch.amp.GradScaler(device.type, 2.0**10, growth_interval=500, enabled=scale_loss)
         self.rates = [schedule.lr for _, schedule in groups]
 
-    def set_rates(self, step: int, steps_per_epoch: int) -> None:
-        rates = [learning_rate(schedule, step, steps_per_epoch) for _, schedule in self._groups]
+    def set_rates(self, epochs_done: float) -> None:
+        rates = [learning_rate(schedule, epochs_done) for _, schedule in self._groups]
         if rates == self.rates:
             return
         self.rates = rates

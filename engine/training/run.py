@@ -3,6 +3,7 @@
 import errno
 import logging
 import platform
+import re
 from contextlib import ExitStack, closing
 from functools import partial
 from importlib.metadata import version
@@ -10,28 +11,34 @@ from typing import Any
 
 import torch
 
-from cpns.configs.errors import UserError
+from cpns.configs.errors import UserError, is_out_of_memory
 from cpns.configs.schema import TIMM_PREFIX, Config
+from cpns.configs.stored import restore_config
 from cpns.engine import __version__
-from cpns.engine.methods.build import make_method
+from cpns.engine.methods.build import ExtractorMaker, make_method
 from cpns.engine.runtime.choices import augment_backend, resolve_runtime
 from cpns.engine.runtime.ranks import Ranks
 from cpns.engine.runtime.runtime import Runtime
 from cpns.engine.runtime.self_check import check_fast_paths
 from cpns.engine.runtime.stopping import StopSignals
+from cpns.engine.storage.admission import reporting_unreadable
 from cpns.engine.storage.checkpoint import Checkpoint, LearntState
 from cpns.engine.storage.record import RunRecord
+from cpns.engine.storage.run_folder import RunFolder
 from cpns.engine.storage.saver import Saver
-from cpns.engine.training.data import make_loader, make_scenario
-from cpns.engine.training.forecast import planned_work
+from cpns.engine.training.data import log_classes, make_loader, make_scenario
+from cpns.engine.training.forecast import estimate_steps, planned_work
 from cpns.engine.training.learner import Learner
 from cpns.engine.training.monitor import Monitor
+from cpns.engine.training.preprocessing import settle_bit_depth, settle_preprocessing
 from cpns.engine.training.progress import ProgressLog
-from cpns.engine.training.workload import check_bank_size, check_memory, estimate_steps
+from cpns.engine.training.workload import check_bank_size, check_batches, check_memory
 from cpns.kernels.backend import HAS_TRITON
-from cpns.pipelines.augment.policy import make_policy
+from cpns.pipelines.augment.policy import make_conversion, make_policy
+from cpns.pipelines.decode import UnreadableImages, our_pillow_limits
 from cpns.pipelines.loaders.choice import choose_loader
 from cpns.pipelines.scenario import Scenario
+from cpns.pipelines.survey import take_survey
 
 log = logging.getLogger("cpns")
 
@@ -44,10 +51,15 @@ def run(
     `cpns add` brings its own `scenario`, whose first tasks are those that `inherited` has learnt.
     """
     try:
-        with ExitStack() as stack:
+        with our_pillow_limits(), ExitStack() as stack:
             return _run(config, ranks, scenario, inherited, stack)
-    except torch.OutOfMemoryError as error:
-        raise UserError(f"Use more GPUs, or lower train.batch_size.\n{error}") from error
+    except (RuntimeError, MemoryError) as error:
+        if not (isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error)):
+            raise
+        raise UserError(
+            "Out of memory. Use more ranks, or lower train.batch_size, eval.batch_size or data.image_size.\n"
+            + str(error).partition("\n")[0]
+        ) from error
     except (OSError, UserError) as error:
         if getattr(error.__cause__ or error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -61,15 +73,28 @@ def _run(
     config: Config, ranks: Ranks, scenario: Scenario | None, inherited: LearntState | None, stack: ExitStack
 ) -> dict[str, Any]:
     # The model and the data. A mistake in the model should not wait for a million files to be listed.
-    method = make_method(config)
-    scenario = scenario or make_scenario(config, ranks)
-    check_memory(config, method, scenario)
+    folder = RunFolder(str(config.run.dir))
+    begun = ranks.on_main(lambda: restore_config(folder.read_config()) if folder.has_begun() else None)
+    settle_preprocessing(config, begun)
+    policy, new_extractor = make_policy(config), ExtractorMaker(config)
+    method = make_method(config, new_extractor)
+    listed = scenario or make_scenario(config, ranks, is_new=not begun)
+    check_memory(config, method, listed)
+    check_batches(config, listed, ranks.world_size)
+    old_tasks = len(inherited["history"]) if inherited else 0
+    is_own, old_classes = config.data.dataset == "folder", listed.tasks[old_tasks].num_old
+    survey = ranks.on_main(partial(take_survey, listed, is_own, old_classes))
+    if survey.faults and not begun:
+        raise UnreadableImages(survey.faults)
+    settle_bit_depth(config, survey.grey_bits, bool(begun))
+    scenario = listed.converted(make_conversion(config))
 
     # How this machine computes. Up to here and in this part, a refusal leaves nothing written.
-    steps = estimate_steps(config, scenario, len(inherited["history"]) if inherited else 0)
-    runtime = resolve_runtime(config, ranks, steps, method.capturable)
+    runtime = resolve_runtime(
+        config, ranks, partial(estimate_steps, config, scenario, old_tasks), method.capturable
+    )
     check_bank_size(config, scenario, runtime)
-    loader_name, why = choose_loader(config.data.loader, make_policy(config), scenario.train, ranks.device)
+    loader_name, why = choose_loader(config.data.loader, policy, scenario.train, ranks.device)
     signals = StopSignals()
     stack.enter_context(signals.listening())
     loader = stack.enter_context(closing(make_loader(loader_name, config, ranks)))
@@ -78,7 +103,12 @@ def _run(
     record = RunRecord(config, scenario, method.rule, inherited)
     if ranks.is_main:
         stack.enter_context(record.folder.claim())
-    if checkpoint := record.newest_checkpoint(ranks):
+    checkpoint = record.newest_checkpoint(ranks)
+    scenario = record.admit_images(survey, checkpoint, ranks)
+    stack.enter_context(reporting_unreadable(folder.path, scenario))
+    stack.callback(setattr, signals, "deferred", False)  # that search can take minutes
+    log_classes(scenario)
+    if checkpoint:
         if len(checkpoint["history"]) == len(scenario.tasks):
             return record.conclude(checkpoint, ranks, newly_learnt=False)
         runtime.keep_precision(checkpoint["runtime"]["precision"])
@@ -87,7 +117,8 @@ def _run(
     check_fast_paths(config, runtime, loader_name, loader, scenario.train)
     state = checkpoint or inherited
     if state is None and config.model.backbone.startswith(TIMM_PREFIX):
-        method = make_method(config, fetch_weights=True)
+        new_extractor.fetch_weights = True
+        method = make_method(config, new_extractor)
 
     def stored(state: LearntState) -> Checkpoint:
         return record.checkpoint_of(state, used | {"cuda_graph": runtime.cuda_graph})
@@ -103,12 +134,14 @@ def _run(
     learner = Learner(config, scenario, method, runtime, loader, monitor, stack.enter_context(closing(saver)))
     if state:
         learner.restore(state)
-    del state, checkpoint  # as large as the model
+    del state, checkpoint, survey  # each can be large
+    new_extractor.fetch_weights = True
     for task in scenario.tasks[len(learner.history) :]:
         try:
             learner.learn(task)
         except UserError as error:
-            if learner.history and not inherited:  # a changed setting changes the default folder
+            # A changed setting changes the default folder.
+            if folder.has_begun() and not inherited and re.search(r"runtime\.\w+=|data\.loader=", str(error)):
                 error.add_note(f"To go on with another runtime or loader, add run.dir={record.folder.path}.")
             raise
         by_rule = ", ".join(

@@ -42,7 +42,7 @@ def run_stage(
                 with torch.no_grad():
                     stage.before_epoch()
             banked = [bank.features[to_device(bank.draw(fed.own), ranks.device)]] if bank else []
-            step.optimizers.set_rates(index, plan.steps_per_epoch)
+            step.optimizers.set_rates(plan.epochs_before(index))
             step(fed.pixels, fed.labels, *banked, *fed.features)
             monitor.after_step(step, fed.batch)
             if bank and (index + 1) % plan.steps_per_epoch == 0:

@@ -15,6 +15,7 @@ from cpns.engine.methods.batch import Batch
 from cpns.engine.models.backbones import Extractor
 from cpns.engine.models.frozen import Forward
 from cpns.engine.runtime.capture import CapturedStep
+from cpns.engine.runtime.ranks import average_in_rank_order
 from cpns.engine.runtime.replay_check import replay_mismatch
 from cpns.engine.runtime.runtime import Runtime
 from cpns.engine.runtime.streams import fork, on_stream
@@ -89,6 +90,8 @@ class TrainStep:
                 )
             if stream:
                 torch.cuda.current_stream().wait_stream(stream)
+            if runtime.device.type == "cpu" and runtime.ranks.world_size > 2:
+                self._objective.register_comm_hook(None, average_in_rank_order)
         self._captured: CapturedStep | None = None
         if stream:
             # DDP times its first ten steps with events, which cannot be recorded.

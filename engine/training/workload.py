@@ -13,6 +13,8 @@ from cpns.engine.models.backbones import build_extractor
 from cpns.engine.runtime.runtime import Runtime
 from cpns.pipelines.scenario import Scenario
 
+_MOST_VALUES = 2**31 - 1
+
 
 def scaled_epochs(config: Config, epochs: int) -> int:
     return max(1, round(epochs * config.train.epoch_scale))
@@ -33,14 +35,16 @@ def task_sizes(config: Config, scenario: Scenario) -> list[int]:
     ]
 
 
-def estimate_steps(config: Config, scenario: Scenario, first_task: int = 0) -> int:
-    """Without a plug-in's stages: enough to tell whether compiling will pay."""
-    total = 0
-    for index, size in enumerate(task_sizes(config, scenario)[first_task:], first_task):
-        epochs = scaled_epochs(config, (config.train.later if index else config.train.first).epochs)
-        steps = epochs * -(-size // config.train.batch_size)
-        total += min(steps, config.train.max_steps or steps)
-    return total
+def check_batches(config: Config, scenario: Scenario, world_size: int) -> None:
+    """Kernels, PyTorch's too, index a batch with 32 bits. A training batch may hold two views."""
+    most = _MOST_VALUES // (3 * config.data.image_size**2)
+    trained = 2 * min(config.train.batch_size, max(task_sizes(config, scenario))) // world_size
+    for name, rows in (("train.batch_size", trained), ("eval.batch_size", config.eval.batch_size)):
+        if rows > most:
+            raise UserError(
+                f"{name} gives a rank up to {rows:,} views at once, and at data.image_size="
+                f"{config.data.image_size} the limit is {most:,}. Lower one of the two."
+            )
 
 
 def check_memory(config: Config, method: Method, scenario: Scenario) -> None:
@@ -55,8 +59,8 @@ def check_memory(config: Config, method: Method, scenario: Scenario) -> None:
 def check_bank_size(config: Config, scenario: Scenario, runtime: Runtime) -> None:
     if not config.bank.views:
         return
-    with torch.device("meta"):
-        width = build_extractor(config.model).width
+    with torch.random.fork_rng(devices=[]):
+        width = build_extractor(config.model, config.data.image_size).width
     features = max(size * frozen for frozen, size in enumerate(task_sizes(config, scenario)))
     gigabytes = features * config.bank.views * width * runtime.dtype.itemsize / 1e9
     if gigabytes > config.bank.max_gb:

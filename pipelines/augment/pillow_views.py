@@ -12,7 +12,7 @@ from cpns.kernels.augment.params import AugmentParams, Op
 from cpns.pipelines.augment.draws import draw_crop_boxes, draw_params
 from cpns.pipelines.augment.policy import Policy
 from cpns.pipelines.decode import load_picture, naming_faults, require_size, rgb_picture
-from cpns.pipelines.index import ImageSet
+from cpns.pipelines.index import Conversion, ImageSet
 from cpns.pipelines.plan import Request
 
 _GREY = (128, 128, 128)
@@ -70,13 +70,13 @@ def central_crop(picture: Image.Image, policy: Policy) -> Image.Image:
     return picture.resize((size, size), _BILINEAR, (left * across, top * down, right, bottom))
 
 
-def evaluation_tensor(picture: Image.Image, policy: Policy, honour_exif: bool) -> Tensor:
+def evaluation_tensor(picture: Image.Image, policy: Policy, conversion: Conversion) -> Tensor:
     """The loaders' evaluation view, float32 [3, size, size], of a picture as `Image.open` gives it.
 
     Unlike the loaders, a "pad" policy takes any size here: the shorter side is resized, and the centre cut.
     """
     with naming_faults(str(getattr(picture, "filename", "") or "in memory")):
-        picture = rgb_picture(picture, honour_exif)
+        picture = rgb_picture(picture, conversion)
     scaled = torch.from_numpy(np.array(central_crop(picture, policy))).float().div_(255)
     mean, std = torch.tensor([policy.mean, policy.std], dtype=torch.float32)
     return scaled.sub_(mean).div_(std).permute(2, 0, 1).contiguous()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from cpns.configs.errors import UserError
 from cpns.configs.schema import Config
 from cpns.pipelines.augment.autoaugment import SUB_POLICIES
+from cpns.pipelines.index import Conversion
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Policy:
         }
         for name, (holds, wanted) in rules.items():
             if not holds:
-                raise UserError(f"The image setting {name} is {getattr(self, name)!r}. It must be {wanted}.")
+                raise UserError(f"augment.{name} is {getattr(self, name)!r}. It must be {wanted}.")
 
     def evaluation_window(self, height: int, width: int) -> tuple[int, int, int, int]:
         """The height and width to resize to, and the top and left of the central crop.
@@ -63,6 +64,11 @@ def make_policy(config: Config) -> Policy:
         brightness=augment.brightness,
         autoaugment=augment.autoaugment if augment.strong else "none",
         cutout=augment.cutout if augment.strong else 0,
-        mean=tuple(augment.mean),
-        std=tuple(augment.std),
+        mean=tuple(augment.mean or ()),
+        std=tuple(augment.std or ()),
     )
+
+
+def make_conversion(config: Config) -> Conversion:
+    data = config.data
+    return Conversion(data.dataset == "folder", data.transparency, data.bit_depth or 16)

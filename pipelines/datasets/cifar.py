@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from cpns.configs.errors import UserError
 from cpns.configs.schema import AugmentSettings
-from cpns.pipelines.datasets.base import Source
+from cpns.pipelines.datasets.base import Size, Source
 from cpns.pipelines.datasets.folders import class_folders, index_class_folders, refuse_unknown_classes
 from cpns.pipelines.index import Dataset, ImageSet
 
@@ -52,6 +52,7 @@ def _load_archive(root: Path) -> Dataset:
 class Cifar100(Source):
     name, load, image_size, stem = "cifar100", load_cifar100, 32, "small"
     splits = ("10-10", "50-10", "50-5", "50-2")
+    official = Size(100, 50_000, 10_000)
     augment = AugmentSettings(
         crop="pad",
         padding=4,

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from cpns.configs.errors import UserError
-from cpns.pipelines.datasets.base import Source
-from cpns.pipelines.datasets.folders import index_groups, name_some, require_content
+from cpns.pipelines.datasets.base import Size, Source
+from cpns.pipelines.datasets.folders import pack_listed, require_training_images
 from cpns.pipelines.datasets.label_files import read_pairs
-from cpns.pipelines.index import Dataset
+from cpns.pipelines.index import Dataset, name_some
 
 
 def load_cub200(root: Path) -> Dataset:
@@ -28,12 +28,9 @@ def load_cub200(root: Path) -> Dataset:
 
     groups: dict[str, dict[str, list[str]]] = {split: {key: [] for key in class_ids} for split in "10"}
     for image_id, file in files.items():
-        require_content(str(home / "images" / file))
         groups[split_of[image_id]][class_of[image_id]].append(file)
-    if untrained := [names[key] for key in class_ids if not groups["1"][key]]:
-        raise UserError(f"{home} lists no training image of {name_some(untrained)}. Restore its text files.")
-    train, test = (index_groups(home / "images", map(sorted, groups[split].values())) for split in "10")
-    return Dataset([names[key] for key in class_ids], train, test)
+    train, test = (pack_listed(home / "images", groups[split].values()) for split in "10")
+    return require_training_images(Dataset([names[key] for key in class_ids], train, test), home)
 
 
 def _read_column(path: Path, meaning: str, files: dict[str, str], allowed: set[str]) -> dict[str, str]:
@@ -48,3 +45,4 @@ def _read_column(path: Path, meaning: str, files: dict[str, str], allowed: set[s
 
 class Cub200(Source):
     name, load, splits = "cub200", load_cub200, ("100-20",)
+    official = Size(200, 5_994, 5_794)

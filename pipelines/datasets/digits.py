@@ -24,6 +24,7 @@ def load_digits(_root: Path) -> Dataset:
 
 class Digits(Source):
     name, load, image_size, stem = "digits", load_digits, 8, "small"
+    reads_files = False
     augment = AugmentSettings(
         crop="pad",
         padding=1,

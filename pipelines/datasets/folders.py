@@ -2,15 +2,15 @@
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from cpns.configs.errors import UserError
-from cpns.pipelines.datasets.screening import FEW_FILES, screen_files
-from cpns.pipelines.decode import FOREIGN_SUFFIXES, refuse_foreign, refuse_image
-from cpns.pipelines.index import ImageSet, PackedPaths
+from cpns.pipelines.decode import FOREIGN_SUFFIXES
+from cpns.pipelines.index import Dataset, ImageSet, PackedPaths, name_some
 from cpns.pipelines.reading import in_threads
 
 log = logging.getLogger(__name__)
@@ -20,17 +20,15 @@ IMAGE_SUFFIXES = (
     *(".tif", ".tiff", ".gif", ".ppm", ".pgm", ".pbm", ".pnm", ".tga"),
 )
 _SYSTEM_FOLDERS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"})
-
-
-def name_some(names: Sequence[str], shown: int = 3) -> str:
-    rest = f" and {len(names) - shown} more" if len(names) > shown else ""
-    return ", ".join(names[:shown]) + rest
+_SYSTEM_FILES = frozenset({"thumbs.db", "desktop.ini", "icon\r"})
 
 
 def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as listing:
-            return [item for item in listing if item.name[0] != "." and item.name not in _SYSTEM_FOLDERS]
+            # iCloud leaves a hidden placeholder for a file that it has taken off the disk.
+            shown = (item for item in listing if item.name[0] != "." or item.name.endswith(".icloud"))
+            return [item for item in shown if item.name not in _SYSTEM_FOLDERS]
     except OSError as error:
         raise UserError(f"Cannot list the folder {folder}: {error.strerror}. Check its path.") from None
 
@@ -44,55 +42,52 @@ def class_folders(split: Path) -> list[str]:
     entries = _entries(split)
     for entry in entries:
         if entry.is_symlink() and not os.path.exists(entry.path):  # perhaps a class on an unmounted disk
-            raise UserError(f"{entry.path} is a broken link. Mend it or remove it.")
-    return sorted(entry.name for entry in entries if _is_folder(entry))
+            raise UserError(f"{entry.path} is a broken link. Mend it, or move it elsewhere.")
+    # A link to this folder, or to one above it, would be a class of all the images.
+    above = {os.path.realpath(folder) for folder in (split, *split.absolute().parents)}
+    upwards = [entry for entry in entries if entry.is_symlink() and os.path.realpath(entry) in above]
+    return sorted(entry.name for entry in entries if _is_folder(entry) and entry not in upwards)
 
 
 def loose_images(folder: Path) -> list[str]:
     """The sorted names of the images that lie in `folder` itself."""
-    names = sorted(entry.name for entry in _entries(folder) if not _is_folder(entry) and _is_image(entry))
-    for name in names:
-        refuse_foreign(os.path.join(folder, name))
-    return names
-
-
-def require_content(path: str) -> None:
-    try:
-        size = os.stat(path).st_size
-    except OSError as error:
-        refuse_image(path, "it is a broken link" if os.path.islink(path) else str(error.strerror))
-    if size == 0:
-        refuse_image(path, "the file is empty")
+    return sorted(entry.name for entry in _entries(folder) if not _is_folder(entry) and _is_image(entry))
 
 
 def _is_image(entry: os.DirEntry[str]) -> bool:
     return entry.name.lower().endswith(IMAGE_SUFFIXES + FOREIGN_SUFFIXES)
 
 
-def image_files(folder: str | Path) -> list[str]:
-    """The sorted names, relative to `folder`, of the images in and below it. None is empty or foreign."""
-    names = _names_below(folder)
-    for path in (os.path.join(folder, name) for name in names):
-        refuse_foreign(path)
-        require_content(path)
-    return names
-
-
-def _names_below(folder: str | Path) -> list[str]:
+def image_files(folder: str | Path, skipped: list[str] | None = None) -> list[str]:
+    """The sorted names, relative to `folder`, of the images in and below it. Other files join `skipped`."""
     # A link from a class folder to the one above it would bring in the images of every other class.
     above = {os.path.realpath(parent) for parent in Path(os.path.abspath(folder)).parents}
-    return sorted(_walk(str(folder), "", frozenset(above - {os.path.realpath(folder)})))
+    ancestors = frozenset(above - {os.path.realpath(folder)})
+    return sorted(_walk(str(folder), "", ancestors, [] if skipped is None else skipped))
 
 
-def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
+def _walk(folder: str, prefix: str, ancestors: frozenset[str], skipped: list[str]) -> Iterator[str]:
     real_folder = os.path.realpath(folder)
     if real_folder in ancestors:  # a link back up the tree
         return
     for entry in _entries(folder):
         if _is_folder(entry):
-            yield from _walk(entry.path, f"{prefix}{entry.name}/", ancestors | {real_folder})
+            yield from _walk(entry.path, f"{prefix}{entry.name}/", ancestors | {real_folder}, skipped)
         elif _is_image(entry):
             yield prefix + entry.name
+        elif entry.name.lower() not in _SYSTEM_FILES:
+            skipped.append(os.path.splitext(entry.name)[1].lower())
+
+
+def _count_kinds(suffixes: list[str]) -> str:
+    counts = [f"{count:,} {kind or 'with no extension'}" for kind, count in Counter(suffixes).most_common()]
+    return name_some(counts, 5) + (". Download those that are in iCloud" if ".icloud" in suffixes else "")
+
+
+def _warn_of_skipped(folder: str | Path, suffixes: list[str]) -> None:
+    if suffixes:
+        message = "Skipped %s files in %s that are not named as images: %s."
+        log.warning(message, f"{len(suffixes):,}", folder, _count_kinds(suffixes))
 
 
 def find_images(paths: Sequence[Path]) -> list[str]:
@@ -103,7 +98,9 @@ def find_images(paths: Sequence[Path]) -> list[str]:
     found: list[str] = []
     for path in map(str, paths):
         if os.path.isdir(path):
-            names = _names_below(path)
+            skipped: list[str] = []
+            names = image_files(path, skipped)
+            _warn_of_skipped(path, skipped)
             if not names:
                 raise UserError(f"The folder {path} holds no images. Name image files, or a folder of them.")
             found += (os.path.join(path, name) for name in names)
@@ -127,26 +124,42 @@ def pack_groups(folder: Path, groups: Iterable[list[str]]) -> ImageSet:
     return ImageSet(np.repeat(np.arange(len(counts), dtype=np.int64), counts), paths)
 
 
-def index_groups(folder: Path, groups: Iterable[list[str]]) -> ImageSet:
-    """`pack_groups` for a benchmark, whose files are screened if they are few enough to start at once."""
-    images = pack_groups(folder, groups)
-    if images.paths is not None and len(images) <= FEW_FILES:
-        screen_files(images.paths, thorough=False)
-    return images
+def pack_listed(folder: Path, groups: Iterable[list[str]]) -> ImageSet:
+    """`pack_groups` for the names in a dataset's own lists, which outlive a file that was removed."""
+    images = pack_groups(folder, map(sorted, groups))
+    paths = images.paths or ()
+    exists = np.fromiter(in_threads(os.path.lexists, paths, each=16), bool, len(images))
+    if missing := [paths[row] for row in np.flatnonzero(~exists).tolist()]:
+        log.warning("Leaving out %d files that are listed and missing: %s", len(missing), name_some(missing))
+    return images.select(np.flatnonzero(exists))
+
+
+def require_training_images(dataset: Dataset, home: Path) -> Dataset:
+    counts = np.bincount(dataset.train.labels, minlength=len(dataset.class_names))
+    if untrained := [dataset.class_names[label] for label in np.flatnonzero(counts == 0)]:
+        raise UserError(f"{home} has no training image of {name_some(untrained)}. Unpack the dataset again.")
+    return dataset
 
 
 def list_classes(split: Path, folders: Sequence[str | None]) -> Iterator[list[str]]:
     """For each class folder, its images' names relative to `split`. None stands for an absent class."""
+    skipped: list[str] = []
 
     def list_class(name: str | None) -> list[str]:
         if name is None:
             return []
-        files = image_files(split / name)
-        if not files:
-            raise UserError(f"The class folder {split / name} holds no images. Fill it or remove it.")
+        others: list[str] = []
+        if not (files := image_files(split / name, others)):
+            found = f", only other files: {_count_kinds(others)}" if others else ""
+            raise UserError(
+                f"The class folder {split / name} holds no images{found}. Give it some, or if it is no "
+                "class, name a folder that holds nothing but class folders, or links to them."
+            )
+        skipped.extend(others)
         return [f"{name}/{file}" for file in files]
 
-    return in_threads(list_class, folders)
+    yield from in_threads(list_class, folders)
+    _warn_of_skipped(split, skipped)
 
 
 def index_class_folders(split: Path, class_names: Sequence[str]) -> ImageSet:
@@ -161,7 +174,7 @@ def index_class_folders(split: Path, class_names: Sequence[str]) -> ImageSet:
     if absent:
         log.warning("%s has no images of %s.", split, name_some(absent))
     folders = [name if name in present else None for name in class_names]
-    return index_groups(split, list_classes(split, folders))
+    return pack_groups(split, list_classes(split, folders))
 
 
 def refuse_unknown_classes(split: Path, class_names: Sequence[str]) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from cpns.configs.errors import UserError
-from cpns.pipelines.datasets.base import Source
+from cpns.pipelines.datasets.base import Size, Source
 from cpns.pipelines.datasets.folders import class_folders, index_class_folders, refuse_unknown_classes
 from cpns.pipelines.datasets.imagenet_val import index_flat_val
 from cpns.pipelines.index import Dataset
@@ -59,8 +59,10 @@ def _choose_classes(train: Path, wnids: list[str], classes: int) -> list[str]:
 class ImageNet100(Source):
     name, load = "imagenet100", partial(load_imagenet, classes=100)
     splits = ("10-10", "50-10", "50-5", "50-2")
+    official = Size(100, None, 5_000)
 
 
 class ImageNet1000(Source):
     name, load, exemplars = "imagenet1k", partial(load_imagenet, classes=1000), 20_000
     splits = ("100-100", "500-100", "500-50", "500-20")
+    official = Size(1000, 1_281_167, 50_000)

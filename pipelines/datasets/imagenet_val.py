@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cpns.configs.errors import UserError
-from cpns.pipelines.datasets.folders import image_files, index_groups, name_some
+from cpns.pipelines.datasets.folders import image_files, pack_groups
 from cpns.pipelines.datasets.label_files import read_lines, read_pairs
-from cpns.pipelines.index import ImageSet
+from cpns.pipelines.index import ImageSet, name_some
 
 _DEVKIT = "ILSVRC2012_devkit_t12"
 _GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
@@ -32,7 +32,7 @@ def index_flat_val(val: Path, places: Sequence[Path], wnids: list[str], names: l
         raise UserError(f"{source} has classes that train/ lacks: {name_some(unknown)}. Use ILSVRC2012's.")
     if groups.keys().isdisjoint(names):
         raise UserError(f"By {source}, {val} has no image of any class in use. Check both.")
-    return index_groups(val, (groups.get(name, []) for name in names))
+    return pack_groups(val, (groups.get(name, []) for name in names))
 
 
 def _stem(file: str) -> str:

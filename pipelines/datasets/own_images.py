@@ -4,29 +4,30 @@ import hashlib
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from cpns.configs.errors import UserError
 from cpns.pipelines.datasets.base import Source
-from cpns.pipelines.datasets.folders import class_folders, list_classes, loose_images, name_some, pack_groups
-from cpns.pipelines.datasets.screening import FEW_FILES, screen_files
-from cpns.pipelines.index import Dataset, ImageSet, nfc
+from cpns.pipelines.datasets.folders import class_folders, list_classes, loose_images, pack_groups
+from cpns.pipelines.datasets.layout import find_home, find_splits
+from cpns.pipelines.datasets.public import public_reader
+from cpns.pipelines.index import Dataset, ImageSet, name_some, nfc
 
 log = logging.getLogger("cpns")
 
-_TRAIN_NAMES = ("train", "training")
-_TEST_NAMES = ("val", "valid", "validation", "test", "testing")  # the first that exists is scored
 
-
-def load_folder(root: Path, min_classes: int = 2) -> Dataset:
+def load_folder(root: Path, min_classes: int = 2, resuming: bool = False) -> Dataset:
     """`root/<class>/`, or `root/train/<class>/` with or without `root/val` or `root/test`."""
     if not root.is_dir():
         cause = f"{root} is a file, not a folder" if root.exists() else f"There is no folder {root}"
         raise UserError(f"{cause}. Name the folder that holds a folder of images for each class.")
-    train_folder, test_folder = _find_splits(root)
+    home = find_home(root, adding=min_classes == 1, settled=resuming)
+    if reader := public_reader(home):
+        log.info("Using the split that the text files in %s give.", home)
+        return reader(home)
+    train_folder, test_folder = find_splits(home)
     folder_of = _classes(train_folder)
     names = sorted(folder_of)
     if len(names) < min_classes:
@@ -39,42 +40,16 @@ def load_folder(root: Path, min_classes: int = 2) -> Dataset:
     if test_folder is None:
         train, test = _hold_out(train_folder, groups)
     else:
-        test = pack_groups(test_folder, _list(test_folder, _match_classes(test_folder, names)))
+        try:
+            test = pack_groups(test_folder, _list(test_folder, _match_classes(test_folder, names)))
+        except UserError as error:
+            error.add_note(f"To test on a fifth of the training images instead, name {train_folder} itself.")
+            raise
         train = pack_groups(train_folder, groups)
-    count = len(train) + len(test)
-    if count > FEW_FILES:
-        log.info("Checking %s image files.", f"{count:,}")
-    for images in (train, test):
-        screen_files(images.paths or (), thorough=count <= FEW_FILES)
     tested = np.bincount(test.labels, minlength=len(names))
     if untested := [names[label] for label in np.flatnonzero(tested == 0)]:
         log.warning("There is no test image of %s, so accuracy leaves that out.", name_some(untested))
-    return Dataset(names, replace(train, honour_exif=True), replace(test, honour_exif=True))
-
-
-def _find_splits(root: Path) -> tuple[Path, Path | None]:
-    """The folders that hold the training classes and the test classes. `train` can also be a vehicle."""
-    folders = class_folders(root)
-    trains, tests = (
-        [folder for name in names for folder in folders if folder.lower() == name]
-        for names in (_TRAIN_NAMES, _TEST_NAMES)
-    )
-    if not trains:
-        return root, None
-    train, others = root / trains[0], [name for name in folders if name not in (trains[0], *tests)]
-    nested = bool(class_folders(train))
-    if tests and (nested or not others):
-        if unused := [*tests[1:], *others]:
-            log.info("Using %s and %s in %s, and not %s.", trains[0], tests[0], root, name_some(unused))
-        return train, root / tests[0]
-    if not nested or (others and loose_images(train)):
-        return root, None
-    if others:
-        raise UserError(
-            f"{train} could be a class or the training split, since {name_some(others)} lies beside it. "
-            f"If it is the split, name {train} itself. If it is a class, put an image directly in it."
-        )
-    return train, None
+    return Dataset(names, train, test)
 
 
 def _classes(split: Path) -> dict[str, str]:
@@ -101,7 +76,7 @@ def _match_classes(test_folder: Path, names: list[str]) -> list[str | None]:
     if unknown := sorted(folder_of.keys() - set(names)):
         raise UserError(
             f"{test_folder} has classes that the training images lack: {name_some(unknown)}. "
-            "Give each class the same folder name in both splits, or remove those folders."
+            "Give each class the same folder name in both splits."
         )
     return [folder_of.get(name) for name in names]
 

@@ -6,6 +6,7 @@ import logging
 import torch
 
 from cpns.configs.errors import UserError
+from cpns.kernels.augment.api import MAX_SIDE
 from cpns.pipelines.augment.policy import Policy
 from cpns.pipelines.decode import require_size
 from cpns.pipelines.index import ImageSet
@@ -32,6 +33,8 @@ def _require_usable(name: str, policy: Policy) -> None:
             "data.loader=resident keeps small images of one size on the device, and cannot make this "
             "recipe's resized crops. Set data.loader to auto, dali or torchvision."
         )
+    if name != "torchvision" and policy.size > MAX_SIDE:
+        raise UserError(f"data.loader={name} makes views of up to {MAX_SIDE:,} pixels. Set data.loader=auto.")
     if name == "dali" and (obstacle := _why_dali_cannot_run()):
         raise UserError(
             f"data.loader=dali cannot run: {obstacle}. Install nvidia-dali-cuda130 (nvidia-dali-cuda120 "
@@ -46,11 +49,13 @@ def choose_loader(name: str, policy: Policy, images: ImageSet, device: torch.dev
     if name != "auto":
         _require_usable(name, policy)
         return name, "named by data.loader"
+    if policy.size > MAX_SIDE:
+        return "torchvision", f"the others make views of up to {MAX_SIDE:,} pixels"
     if policy.crop == "pad":
         megabytes = len(images) * policy.size**2 * 3 / 1e6
         return "resident", f"small images of one size, {megabytes:.1f} MB in all"
     if torch.device(device).type != "cuda":
-        return "torchvision", "no GPU to decode on"
+        return "torchvision", "resized crops, and no GPU to make them on"
     if obstacle := _why_dali_cannot_run():
         log.warning(
             "Pillow will decode the images, and may leave the GPU waiting: %s. To decode on the GPU, install "

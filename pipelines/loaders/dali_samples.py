@@ -10,7 +10,7 @@ from PIL import Image
 from cpns.pipelines.augment.draws import draw_crop_boxes
 from cpns.pipelines.augment.pillow_views import crop_views
 from cpns.pipelines.augment.policy import Policy
-from cpns.pipelines.decode import JPEG_END, is_upright, load_picture, read_file, require_size
+from cpns.pipelines.decode import JPEG_END, load_picture, read_file, require_size, turn_upright
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.plan import Request
 from cpns.pipelines.reading import decoding
@@ -52,7 +52,7 @@ def plain_jpeg_shape(encoded: bytes) -> tuple[int, int] | None:
 
 def _is_upright(encoded: bytes) -> bool:
     try:
-        return is_upright(Image.open(io.BytesIO(encoded)))
+        return turn_upright(Image.open(io.BytesIO(encoded))) is None
     except Exception:  # `decode` meets the same damage, and names the file
         return False
 
@@ -68,9 +68,9 @@ def read_sample(images: ImageSet, request: Request, column: int, policy: Policy,
     if images.paths is None:
         return _cropped(load_picture(images, row), images, request, column, policy)
     encoded = read_file(images.paths[row])
-    shape = plain_jpeg_shape(encoded) if trust_jpegs else None
+    shape = plain_jpeg_shape(encoded) if trust_jpegs and not images.fit else None
     suits_dali = shape is not None and shape[0] * shape[1] <= MOST_PIXELS_FOR_DALI
-    if shape and suits_dali and (not images.honour_exif or _is_upright(encoded)):
+    if shape and suits_dali and (not images.conversion.honour_exif or _is_upright(encoded)):
         if policy.crop == "pad":
             require_size(images, row, shape, policy.size)
         return Sample(encoded, shape)

@@ -93,14 +93,11 @@ def test_links_to_files_and_folders_are_followed_but_not_in_circles(folders):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda root: write(root, "train/2/bad.jpg", content=b""), "bad.jpg: the file is empty"),
-        (lambda root: write(root, "test/2/bad.jpg", content=JPEG[:-10]), "bad.jpg: .*truncated"),
-        (lambda root: (root / "train/2/bad.jpg").symlink_to("gone"), "bad.jpg: it is a broken link"),
         (lambda root: (root / "train/hollow").mkdir(), "hollow holds no images"),
         (lambda root: (root / "test").rename(root / "tests"), "folder .*test: No such"),
         (lambda root: write(root, "test/Zebra2/x.jpg"), "lack: Zebra2"),
     ],
-    ids=["empty file", "truncated file", "broken link", "empty class", "missing split", "unknown class"],
+    ids=["empty class", "missing split", "unknown class"],
 )
 def test_a_fault_in_the_folders_is_named_at_start(folders, spoil, message):
     spoil(folders)
@@ -280,10 +277,9 @@ def test_cub_follows_its_text_files_from_either_root(cub):
         assert contents(dataset, "test") == [("c.jpg", "001.Auk")]
 
 
-def test_cub_names_a_missing_image_and_a_missing_entry(cub):
+def test_cub_names_a_missing_image_and_a_missing_entry(cub, caplog):
     (cub / "images/001.Auk/c.jpg").unlink()
-    with pytest.raises(UserError, match=r"c\.jpg"):
-        load_dataset("cub200", cub)
+    assert len(load_dataset("cub200", cub).test) == 0 and "c.jpg" in caplog.text
     (cub / "train_test_split.txt").write_text("1 1\n")
     with pytest.raises(UserError, match=r"train_test_split\.txt .* image 2, 3, 4"):
         load_dataset("cub200", cub)

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import ExifTags, Image, ImageFile
+from PIL import ExifTags, Image, ImageFile, ImageOps
 from torchvision import transforms
 
 from cpns.configs.errors import UserError
@@ -23,13 +23,14 @@ from cpns.pipelines.augment.draws import draw_crop_boxes
 from cpns.pipelines.augment.pillow_views import evaluation_tensor
 from cpns.pipelines.augment.policy import Policy
 from cpns.pipelines.datasets.base import load_dataset
-from cpns.pipelines.decode import decode
-from cpns.pipelines.index import ImageSet
+from cpns.pipelines.decode import decode, our_pillow_limits
+from cpns.pipelines.index import Conversion, ImageSet
 from cpns.pipelines.loaders.check import check_loader
 from cpns.pipelines.loaders.choice import choose_loader, open_loader
 from cpns.pipelines.loaders.dali_samples import plain_jpeg_shape, read_sample
 from cpns.pipelines.plan import Request
 from cpns.pipelines.reading import READERS
+from cpns.pipelines.screening import Look, screen
 from photos import photos as full_size_photos
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -63,12 +64,13 @@ def own_images(root, files):
         (root / folder).mkdir(parents=True)
         for file in members:
             shutil.copy(file, root / folder)
-    return load_dataset("folder", root).train.select(range(len(files)))
+    images = load_dataset("folder", root).train.select(range(len(files)))
+    return replace(images, conversion=Conversion(honour_exif=True))
 
 
 def predicted_view(path, policy, honour_exif=True):
     with Image.open(path) as opened_picture:
-        return levels(evaluation_tensor(opened_picture, policy, honour_exif)[None])[0]
+        return levels(evaluation_tensor(opened_picture, policy, Conversion(honour_exif))[None])[0]
 
 
 def request(ids, views=0, seed=0):
@@ -270,13 +272,15 @@ def test_a_long_strip_is_not_resized_whole(monkeypatch):
     expected = transforms.Compose([transforms.Resize(64), transforms.CenterCrop(56)])(strip)
     resize, sizes = Image.Image.resize, []
     monkeypatch.setattr(Image.Image, "resize", lambda *given: sizes.append(given[1]) or resize(*given))
-    np.testing.assert_allclose(levels(evaluation_tensor(strip, RESIZED, False)[None])[0], expected, atol=1.01)
+    np.testing.assert_allclose(
+        levels(evaluation_tensor(strip, RESIZED, Conversion())[None])[0], expected, atol=1.01
+    )
     assert sizes == [(56, 56)]
 
 
 def test_floating_point_pixels_are_refused_and_not_turned_black():
     with pytest.raises(UserError, match="floating-point"):
-        evaluation_tensor(Image.new("F", (16, 16), 0.5), PAD, False)
+        evaluation_tensor(Image.new("F", (16, 16), 0.5), PAD, Conversion())
 
 
 def test_only_whole_grey_and_ycbcr_jpegs_are_left_to_dalis_decoder(odd_files, photos):
@@ -314,6 +318,15 @@ def test_exif_orientation_applies_only_where_it_is_honoured(name, suffix, tmp_pa
     np.testing.assert_allclose(
         load(name, PAD, images, training), load(name, PAD, pixels, training), atol=EXACT
     )
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_turned_as_pillow_turns_it(orientation, tmp_path):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    picture(0, 9, 14).save(path := tmp_path / "turned.png", exif=exif)
+    found = decode(path.read_bytes(), str(path), Conversion(honour_exif=True))
+    assert np.array_equal(found, ImageOps.exif_transpose(Image.open(path)))
 
 
 @resizing_loaders
@@ -379,25 +392,27 @@ def test_an_image_past_the_pixel_limit_is_refused_undecoded(
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("decoded"))
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", pillows_limit)
     for attempt in (
-        lambda: own_images(tmp_path, [path]),
         lambda: load(name, PAD if name == "resident" else RESIZED, file_set([path])),
-        lambda: decode(path.read_bytes(), str(path), False),
+        lambda: decode(path.read_bytes(), str(path), Conversion()),
     ):
-        with warnings.catch_warnings(), pytest.raises(UserError, match=r"vast\.jpg .* 210,000,000 pixels"):
+        with warnings.catch_warnings(), pytest.raises(UserError, match=r"vast\.jpg: .* 210,000,000 pixels"):
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
             attempt()
+    with our_pillow_limits():
+        assert "210,000,000" in screen(str(path), Look.HEADER).fault
 
 
 @pytest.mark.filterwarnings("error")
 def test_a_200_megapixel_photo_is_within_the_limit(tmp_path):
-    assert len(own_images(tmp_path, [claiming(tmp_path / "phone.jpg", 12_288, 16_384)])) == 1
+    with our_pillow_limits():
+        assert not screen(str(claiming(tmp_path / "phone.jpg", 12_288, 16_384)), Look.HEADER).fault
 
 
 @needs_dali
 def test_dali_is_fed_only_the_crops_of_a_large_or_sideways_photo(tmp_path):
     Image.new("L", (4000, 3300)).save(tmp_path / "large.jpg")
     save_sideways(tmp_path / "sideways.jpg", picture(0, 300, 200))
-    images = file_set(sorted(tmp_path.iterdir()), honour_exif=True)
+    images = file_set(sorted(tmp_path.iterdir()), conversion=Conversion(honour_exif=True))
     for column in (0, 1):
         encoded = read_sample(images, request([0, 1], views=2), column, RESIZED, trust_jpegs=True).encoded
         assert Image.open(io.BytesIO(encoded)).size == (56, 112)

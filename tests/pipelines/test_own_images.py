@@ -9,11 +9,11 @@ import pytest
 from PIL import Image
 
 from cpns.configs.errors import UserError
-from cpns.pipelines.datasets import own_images
+from cpns.pipelines import survey
 from cpns.pipelines.datasets.base import load_dataset
 from cpns.pipelines.datasets.folders import find_images
 from cpns.pipelines.datasets.own_images import load_folder
-from cpns.pipelines.scenario import build_scenario, class_order, split_into_tasks
+from cpns.pipelines.scenario import Scenario, build_scenario, class_order, split_into_tasks
 
 COMPOSED, DECOMPOSED = "caf\u00e9", "cafe\u0301"
 JUNK = [".DS_Store", "Thumbs.db", "._x.jpg", "notes.txt", "__MACOSX/x.jpg", ".ipynb_checkpoints/x.jpg"]
@@ -130,9 +130,7 @@ def test_named_classes_keep_their_labels_when_a_class_joins_and_accents_match(tm
         (["train/1.jpg", "test/2.jpg"], "train holds images outside any class folder"),
         (["train/a/1.jpg", "train/b/1.jpg", "test/1.jpg"], "test holds images outside any class folder"),
         (["train/a/1.jpg", "train/b/1.jpg", "val/c/1.jpg"], "training images lack: c"),
-        (["train/a/1.jpg", "train/b/1.jpg", "eval/a/1.jpg"], "could be a class or the training split"),
-        (["a/1.jpg", "b/1.jpg", "b/IMG_2.HEIC"], "IMG_2.HEIC: .*Convert"),
-        (["a/1.jpg", "b/1.jpg", "b/2.nef"], "2.nef: .*Convert"),
+        (["train/a/1.jpg", "train/b/1.jpg", "extra/a/1.jpg"], "could be a class or the training split"),
     ],
 )
 def test_a_mistake_in_the_layout_is_named(files, message, tmp_path):
@@ -159,21 +157,39 @@ def test_a_link_upwards_brings_in_no_other_class_and_a_broken_one_is_named(tmp_p
         load_folder(tmp_path)
 
 
+def faults(root):
+    dataset = load_folder(root)
+    found = survey.take_survey(
+        Scenario(dataset.class_names, [], dataset.train, dataset.test), own_images=True
+    )
+    return {Path(path).relative_to(root).as_posix(): cause for path, cause in found.faults.items()}
+
+
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF"])
 def test_a_cut_file_is_named_at_start_and_a_trailer_is_no_fault(kind, tmp_path):
     whole, name = encoded(kind), f"b/1.{kind}"
     write(tmp_path, "a/1.jpg")
-    load_folder(write(tmp_path, name, content=whole + b"the video of a motion photo"))
+    assert not faults(write(tmp_path, name, content=whole + b"the video of a motion photo"))
     for content in (whole[: len(whole) * 3 // 4], whole[:3], b""):
-        with pytest.raises(UserError, match=name):
-            load_folder(write(tmp_path, name, content=content))
+        assert list(faults(write(tmp_path, name, content=content))) == [name]
 
 
-def test_a_cut_jpeg_is_named_at_start_however_many_files_there_are(tmp_path, monkeypatch):
-    monkeypatch.setattr(own_images, "FEW_FILES", 1)
-    write(tmp_path, "a/1.jpg", "b/1.jpg")
-    with pytest.raises(UserError, match=r"2\.jpg: .*truncated"):
-        load_folder(write(tmp_path, "b/2.jpg", content=JPEG[:-50]))
+def test_these_faults_are_named_at_start_however_many_files_there_are(tmp_path, monkeypatch):
+    monkeypatch.setattr(survey, "FEW_FILES", 1)
+    monkeypatch.setattr(survey, "_SAMPLED_FILES", 1)
+    write(tmp_path, *numbered("a", 30), "b/IMG_2.HEIC", "b/2.nef")
+    write(tmp_path, *numbered("a/cut", 9), content=JPEG[:-50])
+    write(tmp_path, "a/empty.jpg", content=b"")
+    (tmp_path / "a/link.jpg").symlink_to("gone")
+    causes = {
+        "b/IMG_2.HEIC": "Convert",
+        "b/2.nef": "Convert",
+        "a/empty.jpg": "empty",
+        "a/link.jpg": "broken link",
+    }
+    causes |= dict.fromkeys(numbered("a/cut", 9), "truncated")
+    found = faults(tmp_path)
+    assert found.keys() == causes.keys() and all(causes[name] in found[name] for name in causes)
 
 
 def test_find_images_keeps_files_as_given_and_searches_folders(tmp_path, monkeypatch):

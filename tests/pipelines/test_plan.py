@@ -48,12 +48,28 @@ def test_too_few_images_for_the_ranks_are_repeated_in_other_views():
     assert len(np.unique(batch.view_seeds)) == 12
 
 
-def test_batches_follow_from_seed_task_stage_and_epoch_and_not_from_the_ranks():
+def test_ranks_change_only_whether_an_epochs_tail_is_a_batch_of_its_own():
+    random, joined = np.random.default_rng(0), 0
+    for _ in range(200):
+        ranks = int(random.integers(2, 9))
+        images, batch_size = (int(random.integers(2 * ranks, limit)) for limit in (200, 40))
+        one, many = (plan(images, ranks=count, batch_size=batch_size) for count in (1, ranks))
+        seeds = [np.concatenate([batch.view_seeds for batch in each], axis=1) for each in (one, many)]
+        assert np.array_equal(*seeds) and one.steps_per_epoch - many.steps_per_epoch in (0, 1)
+        joined += one.steps_per_epoch != many.steps_per_epoch
+        on_one = list(one)
+        for step, batch in enumerate(many):
+            same = one.step_at(step, many.steps_per_epoch)
+            assert (batch.epoch, many.epochs_before(step)) == (on_one[same].epoch, one.epochs_before(same))
+            assert np.array_equal(batch.ids[: len(on_one[same].ids)], on_one[same].ids)
+    assert 20 < joined < 180
+
+
+def test_batches_follow_from_seed_task_stage_and_epoch():
     def content(epoch=0, **changes):
         batch = list(plan(100, **changes))[epoch]
         return batch.ids.tolist(), batch.view_seeds.tolist()
 
-    assert content() == content(ranks=4)
     for other in (content(seed=2), content(task=3), content(stage=1), content(epoch=1)):
         assert other[0] != content()[0]
         assert other[1] != content()[1]

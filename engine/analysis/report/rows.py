@@ -106,5 +106,9 @@ def _marks(run: Run, others: Sequence[Run]) -> Iterator[str]:
         yield "added to an earlier run"
     if not run.results["finished"]:
         yield f"unfinished: {length}"
-    elif any(other.classes_seen[:tasks] == run.classes_seen != other.classes_seen for other in others):
+    elif any(
+        other.classes_seen[:tasks] == run.classes_seen != other.classes_seen
+        for other in others
+        if other.results.get("inherited_tasks", 0) == run.results.get("inherited_tasks", 0)
+    ):
         yield f"stopped after {length}"

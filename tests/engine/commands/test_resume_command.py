@@ -65,7 +65,6 @@ def test_a_run_that_add_began_goes_on(tmp_path, capsys):
     assert cli.main(["resume", str(out)]) == 0
     assert probe(out) == expected and results_of(out)["inherited_tasks"] == 2
 
-    lose_the_last_task(out)
     settings = yaml.safe_load((out / "config.yaml").read_bytes())
     del settings["run"]["source"]  # as the first release wrote it
     (out / "config.yaml").write_text(yaml.safe_dump(settings))

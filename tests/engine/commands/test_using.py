@@ -139,6 +139,7 @@ def test_mistakes_are_named_in_a_few_lines(orphan, tmp_path, capsys):
     (unfinished / "images.zip").unlink()
     damaged = shutil.copytree(orphan, tmp_path / "damaged")
     (damaged / "checkpoints/task-0002.pt").write_text("")
+    shutil.copy(orphan / "checkpoints/task-0002.pt", damaged / "checkpoints/task-0001_step-000000001.pt")
     (known / "images.zip").write_text("a user's own")
     out = ("--out", tmp_path / "out")
     for arguments, message in [

@@ -29,7 +29,7 @@ class CountingReader(FeatureReader):
 @pytest.fixture
 def parts():
     config = tiny_config()
-    read = CountingReader(make_loader("resident", config, CPU), resolve_runtime(config, CPU, 0), 8)
+    read = CountingReader(make_loader("resident", config, CPU), resolve_runtime(config, CPU, lambda: 0), 8)
     return read, make_scenario(config).train, [build_extractor(config.model) for _ in range(2)]
 
 

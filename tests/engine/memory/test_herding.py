@@ -6,6 +6,7 @@ from cpns.engine.evaluation.metrics import nearest_mean_logits, score, summarise
 from cpns.engine.memory import herding
 from cpns.engine.memory.herding import herd, prototypes
 from cpns.pipelines.scenario import split_into_tasks
+from support import Recording
 
 
 def herd_by_definition(features, count):
@@ -65,3 +66,12 @@ def test_matrix_and_forgetting_of_uneven_tasks_on_paper():
     assert summary["last"] == pytest.approx(600 / 11)
     assert summary["avg"] == pytest.approx((180 + 500 / 9 + 600 / 11) / 4)
     assert summary["forgetting"] == pytest.approx((60 + 100 + 0) / 3)
+
+
+def test_herding_holds_nothing_larger_than_the_features():
+    features = torch.rand(3000, 4)
+    with Recording() as recording:
+        herd(features, [np.arange(2900), *np.arange(2900, 3000).reshape(50, 2)], 3)
+    assert (
+        max(result.numel() for *_, result in recording.calls if torch.is_tensor(result)) <= features.numel()
+    )

@@ -63,7 +63,7 @@ def test_replaying_recorded_steps_equals_running_them(monkeypatch):
         method, step = make_step("train.clip_norm=5")
         for index in range(14):
             labels = (LABELS[: 4 if index % 5 == 4 else 6] * index) % 8
-            step.optimizers.set_rates(index, steps_per_epoch=1)
+            step.optimizers.set_rates(index)
             step(random_images(2 * len(labels), seed=index), labels)
         return method.state_dict(), step.meter.read(14, "")
 

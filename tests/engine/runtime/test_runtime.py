@@ -29,7 +29,7 @@ def test_a_cpu_takes_bf16_only_where_it_is_faster_and_never_compiles_unasked(
 ):
     config = tiny_config("runtime.precision=auto")
     pretend(monkeypatch, processor, amx_allowed)
-    runtime = resolve_runtime(config, CPU, planned_steps=10**7)
+    runtime = resolve_runtime(config, CPU, planned_steps=lambda: 10**7)
     faster = processor == "Zen 5" or (processor == "Sapphire Rapids" and amx_allowed)
     assert (runtime.precision, runtime.compile) == ("bf16" if faster else "fp32", False)
 

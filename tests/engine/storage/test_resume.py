@@ -1,11 +1,13 @@
 """A run that is stopped, killed or damaged ends as an unbroken one does."""
 
+import math
 import os
 import random
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,6 +28,7 @@ from support import (
     results_of,
     start_torchrun,
     train,
+    write_class_folders,
 )
 
 
@@ -111,7 +114,8 @@ def test_checkpoints_do_not_pile_up(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("damage", ["cut short", "one bit"])
 def test_a_damaged_checkpoint_costs_the_work_since_the_one_before(unbroken, tmp_path, caplog, damage):
-    newest = shutil.copytree(unbroken, tmp_path / "run") / "checkpoints/task-0003.pt"
+    train(tmp_path / "run", "scenario.max_tasks=2")
+    newest = Path(shutil.copy(unbroken / "checkpoints/task-0003.pt", tmp_path / "run/checkpoints"))
     content = bytearray(newest.read_bytes())
     content[content.index(checkpoint_of(unbroken)["model"]["host.head.weight"].numpy().tobytes())] ^= 1
     newest.write_bytes(content[:5000] if damage == "cut short" else content)
@@ -198,7 +202,7 @@ def assert_kills_change_nothing(folder, ranks, settings, moments, seed):
         interrupted(launch(folder / "killed", ranks, settings, "SIGKILL", rank, moment, delay))
     finish(launch(folder / "killed", ranks, settings))
     assert_same_run(folder / "killed", folder / "whole")
-    assert len(os.listdir(folder / "killed/checkpoints")) == 2
+    assert len(os.listdir(folder / "killed/checkpoints")) == 1
 
 
 def test_a_run_killed_in_a_stage_and_while_writing(tmp_path):
@@ -206,8 +210,13 @@ def test_a_run_killed_in_a_stage_and_while_writing(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize(("loader", "ahead"), [("resident", 0), ("torchvision", 0), ("dali", 4)])
+@pytest.mark.parametrize(
+    ("loader", "ahead", "ranks"),
+    [
+        *((*way, ranks) for way in [("resident", 0), ("torchvision", 0), ("dali", 4)] for ranks in (1, 2)),
+        ("resident", 0, 3),
+    ],
+)
 def test_a_run_killed_again_and_again(tmp_path, loader, ahead, ranks):
     if loader == "dali":
         pytest.importorskip("nvidia.dali")
@@ -236,20 +245,32 @@ def test_a_signal_saves_the_steps_so_far_and_stops_every_rank(tmp_path, name, ra
 
 
 @pytest.mark.slow
-def test_a_run_killed_on_two_ranks_goes_on_with_one(tmp_path):
-    settings = ("run.save_every=0", "train.max_steps=6")
-    interrupted(launch(tmp_path, 2, settings, rank=1, moment="joint", delay=0.1))
-    before = checkpoint_of(tmp_path)
-    assert before["runtime"]["ranks"] == 2
-    assert train(tmp_path, *settings)["runtime"]["ranks"] == 1
-    assert checkpoint_of(tmp_path)["history"][0] == before["history"][0]
+@pytest.mark.parametrize(("before", "after"), [(3, 1), (1, 3)])
+def test_a_killed_run_goes_on_with_other_ranks_at_its_rate(tmp_path, before, after):
+    """With 44 images a task, an epoch has three steps on one rank and two on three."""
+    settings = [*write_class_folders(tmp_path / "data", [22, 22, 18, 18], 1), "memory.total=8", "plugin=none"]
+    settings += [
+        "train.batch_size=20",
+        "train.max_steps=null",
+        "train.later.epochs=40",
+        "train.first.epochs=2",
+    ]
+    settings += ["run.save_every=0", "run.log_every=1", "scenario.max_tasks=2"]
+    interrupted(launch(tmp_path / "run", before, settings, moment="train:20"))
+    (first_task,), stopped = map(checkpoint_of(tmp_path / "run").get, ("history", "progress"))
+    finish(launch(tmp_path / "run", after, settings))
+    epoch, index = divmod(stopped["step"], stopped["steps_per_epoch"])
+    rates = logged(tmp_path / "run")["train/learning_rate"][first_task["steps"] + stopped["steps"] :]
+    own = 3 if after == 1 else 2
+    places = [e + i / 3 for e in range(40) for i in range(own) if (e, i) >= (epoch, min(index, own - 1))]
+    assert epoch > 3 and rates == pytest.approx([0.025 * (1 + math.cos(math.pi * at / 40)) for at in places])
 
 
 @pytest.mark.slow
 def test_ctrl_c_while_the_loaders_workers_start_leaves_none_to_wait_for(tmp_path):
     settings = ("data.loader=torchvision", "data.workers=2")
     output = interrupted(launch(tmp_path, 1, settings, "SIGINT", moment="workers", delay=0.5))
-    assert "Stopped. The same command" in output
+    assert "Stopped. The same command" in output and "Traceback" not in output
 
 
 def test_a_finished_command_writes_its_images_again_only_if_they_are_damaged_or_others(unbroken, tmp_path):

@@ -6,12 +6,17 @@ The fixtures are the runs of `tests/fixtures/write.py`. Never write a released v
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
+from sklearn import datasets
 
 from cpns.configs.compose import load_config
+from cpns.configs.errors import UserError
 from cpns.engine import cli, load
+from cpns.engine.training.learner import _steps_done
+from cpns.pipelines.plan import StagePlan
 from support import ON_CPU, ROOT, SMALLEST, checkpoint_of, probe, results_of, same_weights, train
 
 V1 = ROOT / "tests/fixtures/v1"
@@ -19,7 +24,7 @@ EXPECTED = json.loads((V1 / "logits.json").read_text())
 RELEASED_FOLDERS = json.loads((ROOT / "tests/fixtures/released_folders.json").read_text())
 
 
-@pytest.fixture(params=["v1", "v2"])
+@pytest.fixture(params=["v1", "v2", "v3"])
 def stored_runs(request):
     return ROOT / "tests/fixtures" / request.param
 
@@ -68,4 +73,23 @@ def test_the_time_that_a_first_version_checkpoint_did_not_divide_is_kept_whole(t
     results = train(run, *SMALLEST)
     earlier = stored["history"][0]["seconds"] + stored["progress"]["seconds"]
     assert results["time"]["not_recorded"] == pytest.approx(earlier)
-    assert results["time"]["steps"] > 0 and checkpoint_of(run)["version"] == 2
+    assert results["time"]["steps"] > 0 and checkpoint_of(run)["version"] == 3
+
+
+def test_a_first_version_checkpoint_of_many_ranks_goes_on_at_its_epoch(tmp_path):
+    """It has no length of an epoch. On 8 ranks that was a step shorter than on one."""
+    stored = checkpoint_of(V1 / "interrupted")["progress"]
+    assert (stored["steps_per_epoch"], stored["ranks"]) == (None, 1)
+    plan = StagePlan(np.arange(5000), seed=1, task=1, stage=2, epochs=200, views=1, batch_size=128, ranks=1)
+    assert _steps_done(stored | {"ranks": 8, "step": 100 * 39 + 5}, 2, plan) == 100 * 40 + 5
+
+
+def test_a_stored_fingerprint_is_read_and_acted_on(tmp_path, monkeypatch, caplog):
+    run = shutil.copytree(ROOT / "tests/fixtures/v3/tagfex-cpns", tmp_path / "run")
+    train(run, *SMALLEST)
+    assert "no fingerprint" not in caplog.text
+    digits = datasets.load_digits()
+    digits.images[0, 0, 0] = 9
+    monkeypatch.setattr(datasets, "load_digits", lambda: digits)
+    with pytest.raises(UserError, match="0: 1 changed"):
+        train(run, *SMALLEST)

@@ -37,7 +37,7 @@ def test_any_chunk_gives_each_step_its_own_views_labels_and_features(seed, loade
     plan = StagePlan(
         np.arange(draw.randint(3, 90)), seed=1, task=0, stage=0, epochs=3, views=views, ranks=count, **sizes
     )
-    runtime, first = resolve_runtime(config, ranks, 0), draw.randrange(plan.steps)
+    runtime, first = resolve_runtime(config, ranks, lambda: 0), draw.randrange(plan.steps)
     extractors = [build_extractor(config.model).to(DEVICE).eval() for _ in range(2)]
     with closing(make_loader(loader_name, config, ranks)) as loader:
         feed = Feed(plan, loader, IMAGES, runtime.freeze(extractors), runtime)
@@ -56,7 +56,7 @@ def test_any_chunk_gives_each_step_its_own_views_labels_and_features(seed, loade
 def test_chunks_are_counted_from_the_stages_start_and_end_with_it():
     config, ranks, requested = tiny_config("runtime.steps_ahead=4"), Ranks(DEVICE), []
     plan = StagePlan(np.arange(80), seed=1, task=0, stage=0, epochs=2, views=1, batch_size=16, ranks=1)
-    runtime = resolve_runtime(config, ranks, 0)
+    runtime = resolve_runtime(config, ranks, lambda: 0)
     with closing(make_loader("resident", config, ranks)) as loader:
         batches = loader.batches
         loader.batches = lambda images, requests: batches(

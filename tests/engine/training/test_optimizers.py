@@ -20,7 +20,7 @@ def test_rates_follow_pytorchs_schedulers(decay, steps_per_tick, scheduler):
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.1)
     theirs = scheduler(optimizer)
     for step in range(30):
-        assert learning_rate(Schedule(10, 0.1, 0, decay, [6, 8]), step, 3) == pytest.approx(
+        assert learning_rate(Schedule(10, 0.1, 0, decay, [6, 8]), step / 3) == pytest.approx(
             theirs.get_last_lr()[0]
         )
         if (step + 1) % steps_per_tick == 0:
@@ -31,7 +31,7 @@ def test_rates_follow_pytorchs_schedulers(decay, steps_per_tick, scheduler):
 def test_a_resized_schedule_keeps_its_proportions():
     schedule = Schedule(170, 0.1, 0, milestones=[80, 120, 150])
     assert schedule.resized(17).milestones == [8, 12, 15]
-    assert learning_rate(schedule.resized(1), 0, 5) == 0.1
+    assert learning_rate(schedule.resized(1), 0) == 0.1
 
 
 def descend(kind, device, slopes, *, clip_norm=None, scale_loss=False):

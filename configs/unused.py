@@ -1,0 +1,38 @@
+"""Tells the user of each setting on the command line that will not do what it seems to."""
+
+import logging
+from collections.abc import Collection
+
+from cpns.configs.components import components
+from cpns.configs.fields import Settings
+from cpns.configs.schema import Config, Schedule
+
+log = logging.getLogger("cpns")
+
+
+def warn_of_unused(config: Config, given: Collection[str]) -> None:
+    """They are no errors: a sweep may give one setting to several methods."""
+    reasons: dict[str, str] = {}
+    for prefix, section, _ in config.walk():
+        if isinstance(section, Settings):
+            reasons |= {f"{prefix}.{name}": reason for name, reason in section.unused().items()}
+        if isinstance(section, Schedule) and {f"{prefix}.epochs", f"{prefix}.milestones"} & set(given):
+            _warn_of_late_milestones(prefix, section)
+    if not getattr(components("method").get(config.method.name), "keeps_exemplars", True):
+        reasons["memory"] = f"method={config.method.name} keeps no exemplars"
+    if not getattr(components("dataset").get(config.data.dataset), "reads_files", True):
+        reasons["data.root"] = f"{config.data.dataset} reads no files"
+    for key in given:
+        for name in (name for name in reasons if f"{key}.".startswith(f"{name}.")):
+            log.warning("%s has no effect: %s.", key, reasons[name])
+
+
+def _warn_of_late_milestones(prefix: str, schedule: Schedule) -> None:
+    if schedule.decay == "step" and (
+        late := [each for each in schedule.milestones if each >= schedule.epochs]
+    ):
+        log.warning(
+            "With %s.epochs=%d the rate never reaches its drops at epochs %s. Set %s.milestones too, or "
+            "shorten epochs and milestones together with train.epoch_scale.",
+            *(prefix, schedule.epochs, ", ".join(map(str, late)), prefix),
+        )

@@ -1,0 +1,37 @@
+"""The settings of preprocessing that a command leaves open. A run settles them once, and then keeps them."""
+
+import logging
+
+from cpns.configs.schema import TIMM_PREFIX, Config
+from cpns.engine.models.pretrained import normalisation
+
+log = logging.getLogger("cpns")
+
+
+def settle_preprocessing(config: Config, begun: Config | None = None) -> None:
+    """`begun` has the settings that the run's folder holds, if it holds a run."""
+    data = config.data
+    for name in ("mean", "std"):
+        if getattr(config.augment, name) is None:
+            backbone = config.model.backbone.removeprefix(TIMM_PREFIX)
+            setattr(
+                config.augment, name, getattr(begun.augment, name) if begun else normalisation(backbone)[name]
+            )
+    if data.transparency == "auto":
+        fitting = "show" if data.dataset == "folder" else "drop"
+        data.transparency = begun.data.transparency if begun else fitting
+    if data.bit_depth is None and begun:
+        data.bit_depth = begun.data.bit_depth
+
+
+def settle_bit_depth(config: Config, used_bits: int | None, has_begun: bool) -> None:
+    """`used_bits` are those of the 16-bit grey files, if there are any."""
+    if used_bits is None:
+        return
+    if config.data.bit_depth is None and not has_begun:
+        config.data.bit_depth = used_bits
+    if (depth := config.data.bit_depth or 16) < 16 or used_bits < 16:
+        log.warning(
+            "The 16-bit images use %d bits, and %s is read as white. data.bit_depth sets that for a new run.",
+            *(used_bits, f"{2**depth - 1:,}"),
+        )

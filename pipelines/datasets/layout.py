@@ -1,0 +1,110 @@
+"""Where in a user's folder the classes lie: below which wrappers, and in which splits."""
+
+import logging
+import re
+from pathlib import Path
+
+from cpns.configs.errors import UserError
+from cpns.pipelines.datasets.folders import class_folders, image_files, loose_images
+from cpns.pipelines.datasets.public import public_reader
+from cpns.pipelines.index import name_some, nfc
+
+log = logging.getLogger("cpns")
+
+_TRAIN_NAMES = ("train", "training")
+_TEST_NAMES = ("val", "valid", "validation", "test", "testing")  # the first that exists is scored
+_RARER_TEST_NAMES = ("eval", "evaluation", "dev", "holdout")
+_IMAGE_FOLDERS = ("images", "jpegimages", "imgs", "img")
+
+
+def find_home(root: Path, adding: bool, settled: bool) -> Path:
+    """The folder that holds the classes or the splits, or is a public dataset's own.
+
+    In `cpns add` a lone folder can be a class, and is one if the run has `settled` that already.
+    """
+    while not public_reader(root) and (inner := _wrapped(root)):
+        if adding and not public_reader(inner) and not _named(class_folders(inner), _TRAIN_NAMES):
+            parts = class_folders(inner)
+            if settled or (len(parts) == 1 and parts[0].lower() in _IMAGE_FOLDERS):
+                break
+            if inner.name.lower() not in (*_IMAGE_FOLDERS, *_TRAIN_NAMES, root.name.lower()):
+                raise UserError(
+                    f"{inner} could be one class, or hold the classes {name_some(parts)}. For those classes, "
+                    f"name {inner} itself. For one class, put an image directly in it."
+                )
+        log.info("Looking for the classes in %s.", root := inner)
+    return root
+
+
+def _wrapped(root: Path) -> Path | None:
+    """The one folder in `root` that has images, if all of them lie in further folders."""
+    folders = class_folders(root)
+    named = [name for name in folders if name.lower() in _IMAGE_FOLDERS]
+    if len(named) == 1 and not any(image_files(root / name) for name in folders if name not in named):
+        folders = named  # the others hold annotations
+    if len(folders) != 1 or loose_images(root):
+        return None
+    inner = root / folders[0]
+    return inner if class_folders(inner) and not loose_images(inner) else None
+
+
+def find_splits(root: Path) -> tuple[Path, Path | None]:
+    """The folders that hold the training classes and the test classes. `train` can also be a vehicle."""
+    folders = class_folders(root)
+    # Under a name such as `seg_train` or `Test Set`, a split must prove itself by its classes.
+    candidates = (
+        (_undoubled(root / train), _undoubled(root / test))
+        for train in _named(folders, _TRAIN_NAMES)
+        for test in _named(folders, _TEST_NAMES + _RARER_TEST_NAMES)
+        if test != train
+    )
+    proven = (pair for pair in candidates if set() < _subfolders(pair[1]) <= _subfolders(pair[0]))
+    trains, tests = (
+        [folder for name in names for folder in folders if folder.lower() == name]
+        for names in (_TRAIN_NAMES, _TEST_NAMES)
+    )
+    if not (trains and tests) and (pair := next(proven, None)):
+        log.info("Training on %s, and testing on %s.", *pair)
+        return pair
+    if not trains:
+        _warn_of_alike(root, folders)
+        return root, None
+    train, others = root / trains[0], [name for name in folders if name not in (trains[0], *tests)]
+    nested = bool(class_folders(train))
+    if tests and (nested or not others):
+        if unused := [*tests[1:], *others]:
+            log.info("Using %s and %s in %s, and not %s.", trains[0], tests[0], root, name_some(unused))
+        return _undoubled(train), _undoubled(root / tests[0])
+    if not nested or (others and loose_images(train)):
+        return root, None
+    if others:
+        raise UserError(
+            f"{train} could be a class or the training split, since {name_some(others)} lies beside it. "
+            f"If it is the split, name {train} itself. If it is a class, put an image directly in it."
+        )
+    return train, None
+
+
+def _named(folders: list[str], words: tuple[str, ...]) -> list[str]:
+    patterns = (rf"(?<![a-z]){word}(set|data|images)?(?![a-z])" for word in words)
+    return [folder for pattern in patterns for folder in folders if re.search(pattern, folder.lower())]
+
+
+def _undoubled(folder: Path) -> Path:
+    """An archive that is unpacked into a folder of its own name gives `train/train`."""
+    return folder / folder.name if _wrapped(folder) == folder / folder.name else folder
+
+
+def _subfolders(folder: Path) -> set[str]:
+    return set() if loose_images(folder) else set(map(nfc, class_folders(folder)))
+
+
+def _warn_of_alike(root: Path, folders: list[str]) -> None:
+    """They may be splits or folds under names of the user's own."""
+    first = _subfolders(root / folders[0]) if len(folders) > 1 else set()
+    if len(first) > 1 and all(_subfolders(root / name) == first for name in folders[1:]):
+        log.warning(
+            "The classes are %s, and all have the same subfolders: %s. If those are the classes, name one of "
+            "the folders itself, or call two of them train and test.",
+            *(name_some(folders), name_some(sorted(first))),
+        )

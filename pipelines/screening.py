@@ -1,0 +1,88 @@
+"""A look at one image file: its size, a digest of its content, and the faults that show."""
+
+import os
+from enum import IntEnum
+from typing import IO, NamedTuple
+
+from PIL import Image
+
+from cpns.pipelines.decode import (
+    JPEG_END,
+    PNG_END,
+    UnreadableImages,
+    naming_faults,
+    refuse_foreign,
+    refuse_image,
+    require_supported,
+)
+from cpns.pipelines.index import hash64
+from cpns.pipelines.reading import decoding
+
+_LARGE_FILE = 1_000_000  # bytes; a photo past the pixel limit has many more
+_PIECES, _PIECE = 4, 2**16  # a digest covers so many evenly spread pieces, of so many bytes
+
+
+class Look(IntEnum):
+    """How close it is. Each includes those before it."""
+
+    SIZE = 0  # the file is not opened
+    ENDING = 1  # a JPEG or PNG is not cut short
+    HEADER = 2  # also a PNG's checksums and the digest. Formats with no closing bytes are decoded
+    PIXELS = 3
+
+
+class Finding(NamedTuple):
+    size: int = 0
+    digest: int = 0  # 0 where none was taken
+    is_deep: bool = False  # it has more than 8 bits a channel
+    fault: str | None = None
+
+
+def screen(path: str, look: Look) -> Finding:
+    try:
+        refuse_foreign(path)
+        with naming_faults(path):
+            return _screen(path, look)
+    except UnreadableImages as error:
+        is_broken_link = os.path.islink(path) and not os.path.exists(path)
+        return Finding(fault="it is a broken link" if is_broken_link else error.causes[path])
+
+
+def _screen(path: str, look: Look) -> Finding:
+    if look == Look.SIZE:
+        return Finding(os.stat(path).st_size or refuse_image(path, "the file is empty"))
+    with open(path, "rb") as file:
+        size = file.seek(0, os.SEEK_END) or refuse_image(path, "the file is empty")
+        file.seek(max(size - len(PNG_END), 0))
+        closed = file.read().endswith((JPEG_END, PNG_END))
+        if closed and look == Look.ENDING and size < _LARGE_FILE:
+            return Finding(size)
+        digest = _digest(file, size) if look >= Look.HEADER else 0
+        picture = Image.open(file)
+        require_supported(picture)
+        # Pillow reads 16-bit colour as 8-bit RGB, and only its decoder's arguments tell.
+        is_deep = picture.mode.startswith("I") or (picture.format != "BMP" and ";16" in str(picture.tile))
+        # Only a decoder can tell a cut file from one with a trailer, such as a motion photo's video.
+        in_doubt = not closed and (look >= Look.HEADER or picture.format in ("JPEG", "MPO", "PNG"))
+        if in_doubt or look == Look.PIXELS or (look == Look.HEADER and not _verifies(picture)):
+            picture = Image.open(file)
+            picture.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size
+            with decoding:
+                picture.load()
+    return Finding(size, digest, is_deep)
+
+
+def _digest(file: IO[bytes], size: int) -> int:
+    pieces, count = [], min(_PIECES, -(-size // _PIECE))
+    for index in range(count):
+        file.seek(index and index * (size - _PIECE) // (count - 1))
+        pieces.append(file.read(_PIECE))
+    return hash64(b"".join(pieces))
+
+
+def _verifies(picture: Image.Image) -> bool:
+    try:
+        picture.verify()
+    except Exception:  # the decoder has the last word: the damage may lie in the metadata
+        return False
+    return True

@@ -1,0 +1,114 @@
+"""One pass over a scenario's files before training: their fingerprint, and all that is wrong with them."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from cpns.pipelines.decode import naming_faults
+from cpns.pipelines.index import ImageSet, hash64
+from cpns.pipelines.reading import in_threads
+from cpns.pipelines.scenario import Scenario
+from cpns.pipelines.screening import Finding, Look, screen
+
+log = logging.getLogger("cpns")
+
+FEW_FILES = 20_000  # so many take a few seconds to read
+_SAMPLED_FILES = 4_000  # of a larger set, though never under two of each class in each split
+_DEEP_FILES_DECODED = 256
+
+MARK = np.dtype([("label", "<i4"), ("key", "<u8"), ("size", "<i8"), ("digest", "<u8")])
+Marks = NDArray[np.void]  # a MARK for each image
+
+
+@dataclass(frozen=True)
+class Survey:
+    marks: dict[str, Marks]  # by split
+    faults: dict[str, str]  # the causes, by path
+    grey_bits: int | None  # how many the 16-bit grey files use, if there are any
+
+
+def take_survey(scenario: Scenario, own_images: bool, inherited_classes: int = 0) -> Survey:
+    """A user's own files get a closer look than a benchmark's. Inherited classes come from `images.zip`."""
+    count = len(scenario.train) + len(scenario.test)
+    sampled = count if count <= FEW_FILES else max(2, _SAMPLED_FILES // (2 * len(scenario.class_names)))
+    if count > FEW_FILES and scenario.train.paths:
+        log.info("Checking %s image files.", f"{count:,}")
+    marks, faults, deep = {}, {}, []
+    for split, images in scenario.splits.items():
+        marks[split] = own = np.zeros(len(images), MARK)
+        own["label"], own["key"] = images.labels, images.keys()
+        if images.paths is None:
+            assert images.pixels is not None
+            own["digest"] = [hash64(pixels.tobytes()) for pixels in images.pixels]
+            continue
+        looks = np.full(len(images), Look.ENDING if own_images or len(images) <= FEW_FILES else Look.SIZE)
+        for rows in images.rows_by_label().values():
+            # The lowest keys, so that a sample of any size holds every smaller one.
+            looks[rows[np.argsort(own["key"][rows])[:sampled]]] = Look.HEADER
+        sizes, digests = own["size"], own["digest"]
+        for row, finding in enumerate(_screen_all(images, looks.tolist())):
+            sizes[row], digests[row] = finding.size, finding.digest
+            if finding.fault:
+                faults[images.paths[row]] = finding.fault
+            if finding.is_deep:
+                deep.append(images.paths[row])
+    if faults:
+        faults |= unreadable_files(scenario) if count <= FEW_FILES else {}
+    elif own_images:
+        _warn_of_copies(marks["train"], marks["test"])
+    for own in marks.values():
+        own["size"][own["label"] < inherited_classes] = own["digest"][own["label"] < inherited_classes] = 0
+    return Survey(marks, faults, _grey_bits(deep) if own_images and not faults else None)
+
+
+def unreadable_files(scenario: Scenario) -> dict[str, str]:
+    """The causes, by path. Every file is decoded."""
+    return {
+        path: finding.fault
+        for images in scenario.splits.values()
+        for path, finding in zip(
+            images.paths or (), _screen_all(images, [Look.PIXELS] * len(images)), strict=True
+        )
+        if finding.fault
+    }
+
+
+def _screen_all(images: ImageSet, looks: list[Look]) -> Iterator[Finding]:
+    # Few files are shared out singly, so that all the readers wait at once.
+    each = min(64, 1 + len(images) // 1000)
+    return in_threads(lambda pair: screen(*pair), zip(images.paths or (), looks, strict=False), each)
+
+
+def _warn_of_copies(train: Marks, test: Marks) -> None:
+    read = test["digest"][test["digest"] != 0]
+    if copies := np.count_nonzero(np.isin(read, train["digest"])):
+        log.warning(
+            "%s of the %s test images%s are copies of training images, so accuracy will be too high.",
+            *(f"{copies:,}", f"{len(read):,}", " that were sampled" if len(read) < len(test) else ""),
+        )
+
+
+def _grey_bits(paths: list[str]) -> int | None:
+    """Cameras and scanners put 10 to 14 bits into 16, and no header says so."""
+    grey, colour = [], []
+    for path in paths[:: 1 + len(paths) // _DEEP_FILES_DECODED]:
+        with naming_faults(path), Image.open(path) as picture:
+            if picture.mode.startswith("I"):
+                grey.append(np.asarray(picture).max())
+            else:
+                colour.append(256 * int(np.asarray(picture.convert("RGB")).max()) + 255)
+    if colour and _bits(colour) < 16:
+        log.warning(
+            "The 16-bit colour images use only %d bits. Pillow reads the top 8 of the 16, so they are nearly "
+            "black. Multiply their values by %d, or save them with 8 bits.",
+            *(_bits(colour), 2 ** (16 - _bits(colour))),
+        )
+    return _bits(grey) if grey else None
+
+
+def _bits(maxima: list[int]) -> int:
+    return next((bits for bits in (8, 10, 12, 14) if max(maxima) < 2**bits), 16)
