@@ -1,5 +1,6 @@
 """Methods, plug-ins and datasets. Each is a class with a `name`, and is found by the folder of its file."""
 
+import inspect
 import pkgutil
 from dataclasses import dataclass
 from functools import cache
@@ -84,3 +85,15 @@ def check_pair(method: str, plugin: str) -> None:
             f"plugin={plugin} does not go with method={method}. It needs method={', '.join(suited[plugin])}; "
             f"method={method} takes plugin={fitting}."
         )
+
+
+def own_class(target: str, base: type, *arguments: Any, **keywords: Any) -> Any:
+    """A class that settings name. A checkpoint names it too, so nothing else may be called."""
+    try:
+        kind: Any = pkgutil.resolve_name(target)
+        if not (isinstance(kind, type) and issubclass(kind, base)):
+            raise TypeError(f"it is no subclass of {base.__module__}.{base.__name__}")
+        inspect.signature(kind).bind(*arguments, **keywords)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise UserError(f"Cannot build {target}: {error}") from error
+    return kind

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from difflib import get_close_matches
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import cast
 
 import yaml
 from hydra import compose, initialize_config_module
+from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
@@ -22,6 +24,7 @@ from cpns.configs.schema import TIMM_PREFIX, Config, keys_where
 from cpns.configs.unused import warn_of_unused
 
 _GROUPS = ("exp", "dataset", "split", "method", "plugin", "runtime")
+LIST_SUFFIXES = (".csv", ".tsv", ".txt")
 _PRESET = "exp@_global_"  # so that a user's preset needs no `# @package` line
 
 
@@ -29,13 +32,23 @@ def load_config(overrides: Sequence[str], config_dir: Path | None = None) -> Con
     """`config_dir` holds the user's own presets, in `exp/`."""
     if "exp" not in (given := by_key(overrides)):
         raise UserError(f"Name a preset, as in `cpns train +exp=demo`. {_list_presets()}")
-    with initialize_config_module("cpns.configs", version_base="1.3"):
+    with _callers_hydra_set_aside(), initialize_config_module("cpns.configs", version_base="1.3"):
         try:
             return finish(compose("config", for_hydra(overrides, config_dir)), given)
         except (HydraException, OmegaConfBaseException) as error:
             raise _explained(error, overrides, config_dir) from error
         except yaml.YAMLError as error:
             raise UserError(f"A preset is not valid YAML: {' '.join(str(error).split())}") from error
+
+
+@contextmanager
+def _callers_hydra_set_aside() -> Iterator[None]:
+    callers = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        yield
+    finally:
+        GlobalHydra.instance().hydra = callers
 
 
 def for_hydra(overrides: Sequence[str], config_dir: Path | None) -> list[str]:
@@ -62,6 +75,12 @@ def for_hydra(overrides: Sequence[str], config_dir: Path | None) -> list[str]:
 
 def finish(tree: DictConfig, given: dict[str, str]) -> Config:
     """Check what Hydra has composed from the settings `given`, and name its folder."""
+    if tree.data._target_ and "data.dataset" not in given:
+        tree.data.dataset = "custom"
+    elif tree.data.dataset != "folder" and str(tree.data.root).lower().endswith(LIST_SUFFIXES):
+        tree.data.dataset = "folder"  # and not the benchmark whose recipe it borrows
+    if tree.model._target_ and "model.backbone" not in given:
+        tree.model.backbone = "custom"
     config = checked(tree, given)
     if config.data.dataset == "folder" and config.data.root is None:
         raise UserError("Name the folder of your images with data.root=DIR.")

@@ -21,7 +21,7 @@ NOT_NEGATIVE = Rule("0 or more", lambda value: value >= 0)
 BELOW_ONE = Rule("at least 0 and below 1", lambda value: 0 <= value < 1)
 _FINITE = Rule("finite", lambda value: not isinstance(value, float | int) or abs(value) < 3.4e38)  # in fp32
 _FLAT = Rule("a list of plain values", lambda item: not isinstance(item, list | dict))  # OmegaConf nests them
-_NAME = Rule("a path, which cannot be empty", bool)
+_NAME = Rule("some text, and not empty", bool)
 
 
 def at_most(limit: float) -> Rule:
@@ -41,7 +41,7 @@ class Role(Enum):
 class Traits(NamedTuple):
     rules: tuple[Rule, ...] = ()
     role: Role | None = None  # None: that of the section
-    path: bool = False  # a file's name, which needs no quotes
+    path: bool = False  # a file's name or other text of the user's, which needs no quotes
     later: bool = False  # the first release lacked it, so it names a folder only if the command sets it
 
 

@@ -24,8 +24,8 @@ TIMM_PREFIX = "timm/"
 MOST_STEPS_AHEAD = 16  # a stop waits for the steps that are queued on a GPU, up to three times as many
 _SIDE, _BATCH = at_most(4096), at_most(1_000_000)
 _BACKBONE = Rule(
-    "resnet18, resnet32, convnet or timm/NAME",
-    lambda name: name in ("resnet18", "resnet32", "convnet") or name.startswith(TIMM_PREFIX),
+    "resnet18, resnet32, convnet, timm/NAME or custom",
+    lambda name: name in ("resnet18", "resnet32", "convnet", "custom") or name.startswith(TIMM_PREFIX),
 )
 _SIZES = Rule("a whole number, or a list like [5,1,3]", lambda size: type(size) is int)
 _AHEAD = Rule(
@@ -65,6 +65,18 @@ class DataSettings(Settings):
     # `auto` and null are settled when a run begins, and stay so: engine/training/preprocessing.py.
     transparency: str = setting("auto", one_of("auto", "show", "drop"), later=True)
     bit_depth: int | None = setting(None, one_of(*range(8, 17)), later=True)
+    name: str | None = setting(None, role=Role.WATCHING, path=True, later=True)  # null: the root's
+    _target_: str | None = setting(None, later=True)  # a `CustomDataset`, and its keywords
+    options: dict[str, Any] = setting({})
+
+    @property
+    def is_own(self) -> bool:
+        """A user's images are read as people see them, and a benchmark's as its papers did."""
+        return self.dataset in ("folder", "custom")
+
+    def check(self) -> None:
+        if (self.dataset == "custom") != bool(self._target_) or (self.options and not self._target_):
+            raise UserError("A dataset of your own needs data._target_=module.Class, and no other dataset=.")
 
     def unused(self) -> dict[str, str]:
         return {"workers": "data.loader=resident has none"} if self.loader == "resident" else {}
@@ -131,10 +143,16 @@ class ModelSettings(Settings):
     strides: list[int] | None = setting([2, 2, 1, 2, 1], POSITIVE, at_most(64))
     init: str = setting("published", one_of("published", "pytorch"))
     pretrained: bool = True
+    _target_: str | None = setting(None, later=True)  # a `Backbone`, and its keywords
+    options: dict[str, Any] = setting({})
 
     def check(self) -> None:
         if self.backbone == "convnet" and not 0 < len(self.widths or ()) == len(self.strides or ()):
             raise UserError("model.widths and model.strides need one entry each for every layer.")
+        if (self.backbone == "custom") != bool(self._target_) or (self.options and not self._target_):
+            raise UserError(
+                "A backbone of your own needs model._target_=module.Class, and no other model.backbone."
+            )
         if self.backbone == "resnet18" and not self.stem:
             raise UserError("model.backbone=resnet18 needs a model.stem.")
 
@@ -205,6 +223,11 @@ class RuntimeSettings(Settings):
 class RunSettings(Settings):
     dir: str | None = setting(None, path=True)
     source: str | None = setting(None, path=True, later=True)  # the run that `cpns add` began this one from
+    name: str | None = setting(None, path=True, later=True)  # of its row in a report
+    keep_tasks: bool = setting(False, later=True)
+    # These two name a folder, and are in no recipe: the result is that of the recipe trained alone.
+    start_from: str | None = setting(None, role=Role.COMPUTING, path=True, later=True)
+    start_after: int = setting(1, POSITIVE, role=Role.COMPUTING, later=True)
     log_every: int = setting(50, POSITIVE)
     profile_steps: int = setting(0, NOT_NEGATIVE)
     save_every: float = setting(120.0, NOT_NEGATIVE)
@@ -212,7 +235,8 @@ class RunSettings(Settings):
     held_out_per_class: int = setting(20, POSITIVE)
 
     def unused(self) -> dict[str, str]:
-        return {} if self.keep_images else {"held_out_per_class": "run.keep_images is false"}
+        unused = {} if self.keep_images else {"held_out_per_class": "run.keep_images is false"}
+        return unused | ({} if self.start_from else {"start_after": "run.start_from is not set"})
 
 
 @dataclass
@@ -251,7 +275,11 @@ def learning_settings(tree: dict[str, Any]) -> dict[str, Any]:
 def as_used(settings: dict[str, Any]) -> dict[str, Any]:
     """Of settings by dotted name. One that changes nothing since the first release is left out."""
     blanks = {f"model.{key}": blank for key, blank in _blanks(settings["model.backbone"]).items()}
-    as_released = {"data.transparency": ("auto", "drop"), "data.bit_depth": (None, 16)}
+    as_released: dict[str, tuple[Any, ...]] = {
+        "data.transparency": ("auto", "drop"),
+        "data.bit_depth": (None, 16),
+    }
+    as_released |= {"data._target_": (None,), "model._target_": (None,)}
     return {key: value for key, value in (settings | blanks).items() if value not in as_released.get(key, ())}
 
 

@@ -13,8 +13,8 @@ __all__ = ["load"]
 batch = stand_in("cpns.engine.batch")
 
 
-def load(run: str | os.PathLike[str]) -> "TrainedModel":
-    """The model of a run's last finished task: an `nn.Module` on the CPU, in eval mode.
+def load(run: str | os.PathLike[str], task: int | None = None) -> "TrainedModel":
+    """The model after `task`, counted from 1, or after the last: an `nn.Module` on the CPU, in eval mode.
 
     It maps a batch of `model.preprocess(picture)` to a logit for each of `model.classes`.
     """
@@ -22,4 +22,4 @@ def load(run: str | os.PathLike[str]) -> "TrainedModel":
         load_model,  # PyTorch takes seconds, and `cpns --help` does not need it
     )
 
-    return load_model(run)
+    return load_model(run, task)

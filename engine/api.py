@@ -1,56 +1,80 @@
-"""What the commands that train do, each as one call. It is not public."""
+"""The commands as functions. They raise `UserError` for a mistake, and leave the process as they found it.
 
-from collections.abc import Sequence
-from dataclasses import asdict
+`settings` are written as on the command line. The log goes to the logger "cpns".
+"""
+
+import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from cpns.configs.compose import by_key
+from cpns.configs.compose import load_config
 from cpns.configs.errors import UserError
-from cpns.configs.fields import Role, flatten
-from cpns.configs.schema import Config, keys_where
-from cpns.configs.stored import restore_config
-from cpns.engine.runtime.ranks import join_ranks
-from cpns.engine.storage.run_folder import RunFolder
-from cpns.engine.training.extension import extend, extension_config
-from cpns.engine.training.run import run
+from cpns.engine.inference import export as exporting
+from cpns.engine.inference import scoring
+from cpns.engine.inference.predict import predictions
+from cpns.engine.runtime.process import leaving_no_trace
+from cpns.engine.starting.checking import SMALL_RUN, check_method
+from cpns.engine.starting.extension import extend, extension_config
+from cpns.engine.starting.launch import resume_run, start_run
+
+__all__ = ["UserError", "add", "check", "evaluate", "export", "predict", "resume", "train"]
+_Path = str | os.PathLike[str]
 
 
-def train(config: Config) -> dict[str, Any]:
-    """Returns what `results.json` then holds."""
-    if config.data.root:  # so that the run can be resumed from any working folder
-        config.data.root = str(Path(config.data.root).expanduser().absolute())
-    with join_ranks(config.runtime.device) as ranks:
-        return run(config, ranks)
+def _path(path: _Path) -> Path:
+    return Path(os.path.expanduser(path))
 
 
-def resume(folder: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    may_change = (keys_where(role=Role.COMPUTING) | keys_where(role=Role.WATCHING)) - {"run.dir"}
-    record = RunFolder(folder)
-    stored = record.read_config()
-    config = restore_config(stored, overrides)
-    then, now = (flatten(asdict(each)) for each in (restore_config(stored), config))
-    for key in (key for key in by_key(overrides).keys() - may_change if then.get(key) != now.get(key)):
-        raise UserError(
-            f"{key} cannot change inside a run. These can: runtime, runtime.*, "
-            f"{', '.join(sorted(key for key in may_change if '.' in key and not key.startswith('runtime')))}."
-        )
-    config.run.dir = str(record.path)
-    if not config.run.source:
-        if (checkpoint := record.read_checkpoint()) and checkpoint["inherited_tasks"]:
-            raise UserError(f"`cpns add` began {folder} from another run. Name that one with run.source=RUN.")
-        del checkpoint  # as large as the model
-        return train(config)
-    try:
-        return extend(config)[0]
-    except UserError as error:
-        if not RunFolder(config.run.source).kept_images.exists():
-            error.add_note("That is the run that `cpns add` began from. If it has moved, set run.source=RUN.")
-        raise
+@leaving_no_trace()
+def train(*settings: str, config_dir: _Path | None = None) -> dict[str, Any]:
+    """Returns the contents of `results.json`."""
+    return start_run(load_config(settings, _path(config_dir) if config_dir else None))
 
 
-def add(
-    source: Path, data: Path, out: Path, overrides: Sequence[str] = ()
-) -> tuple[dict[str, Any], list[int]]:
-    """Returns the results, and each task's number of held-out images."""
-    return extend(extension_config(source, data, out, overrides))
+@leaving_no_trace()
+def resume(run: _Path, *settings: str) -> dict[str, Any]:
+    """Returns the contents of `results.json`."""
+    return resume_run(_path(run), settings)
+
+
+@leaving_no_trace()
+def add(run: _Path, data: _Path, out: _Path, *settings: str) -> dict[str, Any]:
+    """Returns the contents of the new `results.json`, and under `held_out` each task's test images."""
+    return extend(extension_config(_path(run), _path(data), _path(out), settings))
+
+
+@leaving_no_trace()
+def evaluate(
+    run: _Path, data: _Path | None = None, *settings: str, task: int | None = None, rule: str | None = None
+) -> dict[str, Any]:
+    """Returns what `cpns eval --json` prints. Without `data` it scores the run's own test images."""
+    return scoring.evaluate(_path(run), _path(data) if data else None, task, rule, settings)
+
+
+@leaving_no_trace()
+def predict(
+    run: _Path,
+    images: _Path | Iterable[_Path],
+    *,
+    task: int | None = None,
+    top: int = 5,
+    batch_size: int = 32,
+    device: str = "auto",
+) -> list[dict[str, Any]]:
+    """For each image, what `cpns predict --json` prints. One that cannot be read has `path` and `error`."""
+    paths = [images] if isinstance(images, str | os.PathLike) else images
+    return list(predictions(_path(run), list(map(_path, paths)), task, top, batch_size, device))
+
+
+@leaving_no_trace()
+def export(run: _Path, out: _Path, *, task: int | None = None) -> dict[str, Any]:
+    """Returns the number of `classes`, and the largest `difference` of the file's logits from PyTorch's."""
+    classes, difference = exporting.export(_path(run), _path(out), task)
+    return {"classes": classes, "difference": difference}
+
+
+@leaving_no_trace()
+def check(*settings: str, config_dir: _Path | None = None) -> list[str]:
+    """What is wrong with the method and the plug-in that the settings name. Empty if nothing is."""
+    return check_method(load_config([*settings, *SMALL_RUN], _path(config_dir) if config_dir else None))

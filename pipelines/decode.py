@@ -149,10 +149,11 @@ def _on_a_ground(picture: Image.Image) -> Image.Image:
 def load_picture(images: ImageSet, row: int, encoded: bytes | None = None) -> Image.Image:
     """`encoded` is the file's content, if that has been read already."""
     if images.pixels is not None:
-        return Image.fromarray(images.pixels[row])
-    assert images.paths is not None
-    path = images.paths[row]
-    picture = decode(read_file(path) if encoded is None else encoded, path, images.conversion)
+        picture = Image.fromarray(images.pixels[row])
+    else:
+        assert images.paths is not None
+        path = images.paths[row]
+        picture = decode(read_file(path) if encoded is None else encoded, path, images.conversion)
     return images.fit(picture) if images.fit else picture
 
 

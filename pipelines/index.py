@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+Fit = Callable[[Image.Image], Image.Image]  # brings a converted picture to a model's size
+
 
 def nfc(name: str) -> str:
     """The one spelling of a name: macOS may store é as e and a combining accent."""
@@ -93,7 +95,7 @@ class ImageSet:
     paths: Sequence[str] | None = None
     pixels: NDArray[np.uint8] | None = None  # [N, H, W, 3]
     conversion: Conversion = Conversion()
-    fit: Callable[[Image.Image], Image.Image] | None = None  # brings a converted picture to a model's size
+    fit: Fit | None = None
     given_keys: NDArray[np.uint64] | None = None  # [N], where the paths alone do not give the `keys`
 
     def __post_init__(self) -> None:

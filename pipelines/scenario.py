@@ -12,7 +12,7 @@ import yaml
 from numpy.typing import NDArray
 
 from cpns.configs.errors import UserError
-from cpns.pipelines.index import Conversion, Dataset, ImageSet, name_some, nfc
+from cpns.pipelines.index import Conversion, Dataset, Fit, ImageSet, name_some, nfc
 from cpns.pipelines.plan import Stream, generator
 
 MOST_CLASSES = 100_000
@@ -44,8 +44,8 @@ class Scenario:
     def splits(self) -> dict[str, ImageSet]:
         return {"train": self.train, "test": self.test}
 
-    def converted(self, conversion: Conversion) -> Self:
-        train, test = (replace(images, conversion=conversion) for images in self.splits.values())
+    def converted(self, conversion: Conversion, fit: Fit | None = None) -> Self:
+        train, test = (replace(images, conversion=conversion, fit=fit) for images in self.splits.values())
         return replace(self, train=train, test=test)
 
     def require_test_images(self) -> None:

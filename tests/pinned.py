@@ -30,7 +30,16 @@ PRESETS = [
         for method, plugin in PAIRS
     ),
 ]
-LATER = ("runtime.steps_ahead", "run.source", "data.transparency", "data.bit_depth")
+LATER = (
+    "runtime.steps_ahead",
+    "run.source",
+    "data.transparency",
+    "data.bit_depth",
+    "data.name",
+    "data._target_",
+    "model._target_",
+)
+LATER += ("run.name", "run.keep_tasks", "run.start_from", "run.start_after")
 
 
 def digest(preset):

@@ -9,7 +9,14 @@ from support import ROOT
 LAYERS = [
     *("configs", "kernels", "pipelines", "engine", "engine.models", "engine.runtime", "engine.methods"),
     *("engine.plugins", "engine.memory", "engine.evaluation", "engine.storage", "engine.training"),
-    *("engine.inference", "engine.analysis", "engine.api", "engine.commands", "engine.cli"),
+    *(
+        "engine.starting",
+        "engine.inference",
+        "engine.analysis",
+        "engine.api",
+        "engine.commands",
+        "engine.cli",
+    ),
     *("engine.train", "engine.add"),
 ]
 FILES = {

@@ -19,7 +19,7 @@ from cpns.engine.analysis.table import Cell, Table, printable
 from cpns.engine.inference.trained import TrainedModel, load_model
 from cpns.engine.runtime.ranks import choose_device
 from cpns.engine.storage.run_folder import finished_checkpoint
-from cpns.engine.training.data import make_scenario
+from cpns.engine.training.data import as_the_model_reads, make_scenario
 from cpns.pipelines.datasets.folders import find_images
 from cpns.pipelines.decode import load_picture
 from cpns.pipelines.index import ImageSet
@@ -73,7 +73,7 @@ def _images(run: Path, model: TrainedModel, folder: Path | None) -> ImageSet:
         return ImageSet(np.zeros(len(paths), np.int64), paths, conversion=model.conversion)
     config = restore_config(finished_checkpoint(run)["config"])
     try:
-        test = make_scenario(config).converted(model.conversion).test
+        test = as_the_model_reads(make_scenario(config), config).test
     except UserError as error:
         error.add_note(f"That is the data of {run}. To use other images, add --data FOLDER.")
         raise

@@ -20,6 +20,7 @@ _LATEX = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}"}
+    | {"λ": r"$\lambda$", "γ": r"$\gamma$", "β": r"$\beta$"}
     # After the end of a line, these two would be read as arguments of \\.
     | {"[": "{[}", "*": "{*}"}
 )

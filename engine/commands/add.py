@@ -7,22 +7,24 @@ import numpy as np
 
 from cpns.engine import api
 from cpns.engine.commands.status import is_main, user_path
-from cpns.engine.training.progress import log_time
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="cpns add", description="Learn more classes from a finished run.")
     parser.add_argument("run", type=user_path, metavar="RUN")
     parser.add_argument(
-        "--data", required=True, type=user_path, metavar="FOLDER", help="a subfolder for each class"
+        "--data",
+        required=True,
+        type=user_path,
+        metavar="FOLDER",
+        help="a subfolder for each class, or a list",
     )
     parser.add_argument("--out", required=True, type=user_path, metavar="NEW_RUN")
     parser.add_argument("settings", nargs="*", metavar="key=value", help="as for `cpns train`")
     options = parser.parse_intermixed_args(arguments)
-    results, images = api.add(options.run, options.data, options.out, options.settings)
-    log_time(results)
+    results = api.add(options.run, options.data, options.out, *options.settings)
     if is_main():
-        old = results["inherited_tasks"]
+        old, images = results["inherited_tasks"], results["held_out"]
         for name, tasks in (("Old", slice(old)), ("New", slice(old, None))):
             percent = np.average(results["matrix"][-1][tasks], weights=images[tasks])
             classes = sum(results["task_sizes"][tasks])

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from cpns.engine import api
 from cpns.engine.commands.status import user_path
-from cpns.engine.commands.train import log_results
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -15,4 +14,4 @@ def main(arguments: Sequence[str]) -> None:
         "settings", nargs="*", metavar="key=value", help="those that may change, as data.root"
     )
     options = parser.parse_args(arguments)
-    log_results(api.resume(options.run, options.settings), options.run)
+    api.resume(options.run, *options.settings)

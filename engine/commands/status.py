@@ -23,6 +23,11 @@ def user_path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
+def escaped(text: object) -> str:
+    """A tab, a new line or an escape code in a name would break a table or drive the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
 def start_log() -> None:
     logging.getLogger("cpns").setLevel(logging.INFO if is_main() else logging.ERROR)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")

@@ -4,7 +4,6 @@ import argparse
 import logging
 import os
 from collections.abc import Sequence
-from typing import Any
 
 from omegaconf import OmegaConf
 
@@ -12,7 +11,7 @@ from cpns.configs.compose import by_key, load_config
 from cpns.configs.errors import UserError
 from cpns.configs.schema import Config, for_the_record
 from cpns.configs.sweep import run_hydra
-from cpns.engine.commands.status import start_log, user_path
+from cpns.engine.commands.status import is_main, start_log, user_path
 
 EXAMPLES = """examples:
   cpns train +exp=demo
@@ -38,6 +37,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"], help="print the settings and stop")
     parser.add_argument("--config", action="store_const", const="job", dest="cfg", help="as --cfg job")
     parser.add_argument("--info", "-i", metavar="TOPIC", help="`defaults` lists the sources of the settings")
+    parser.add_argument("--plan", action="store_true", help="print the stages, time and memory, and stop")
     options, overrides = parser.parse_known_args(arguments)
     folder = options.config_dir
     for key in (
@@ -52,24 +52,49 @@ def main(arguments: Sequence[str]) -> None:
         run_hydra(
             ["--cfg", options.cfg] if options.cfg else ["--info", options.info], overrides, folder, train
         )
+    elif options.plan and not options.multirun:
+        plan(load_config(overrides, folder))
     elif not options.multirun:
-        train(load_config(overrides, folder))
+        from cpns.engine import api  # PyTorch takes seconds, and --help does not need it
+
+        api.train(*overrides, config_dir=folder)
     elif int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("--multirun gives each run one process. Start it without torchrun.")
     else:
-        run_hydra(["--multirun"], overrides, folder, train)
+        run_hydra(["--multirun"], overrides, folder, plan if options.plan else train)
 
 
 def train(config: Config) -> None:
-    from cpns.engine import api  # PyTorch takes seconds, and --help does not need it
+    """A job of a sweep, which a launcher may run in a new process."""
+    from cpns.engine.starting.launch import start_run
 
-    start_log()  # a launcher's job is a new process
-    log_results(api.train(config), config.run.dir)
+    start_log()
+    start_run(config)
 
 
-def log_results(results: dict[str, Any], folder: object) -> None:
-    from cpns.engine.training.progress import log_time
+def plan(config: Config) -> None:
+    from cpns.engine.starting.estimate import estimate_run
+    from cpns.engine.training.progress import duration
 
-    summary = "Last %.2f, Avg %.2f, forgetting %.2f. The run is in %s"
-    logging.getLogger("cpns").info(summary, results["last"], results["avg"], results["forgetting"], folder)
-    log_time(results)
+    estimate = estimate_run(config)
+    lines, steps, seconds = (
+        ["Task  Classes  Stage            Images       Steps  Time"],
+        0,
+        estimate.start_seconds,
+    )
+    for task, stages, besides in estimate.tasks:
+        start = f"{task.index + 1:>4}  {task.num_seen:>7,}"
+        for stage, taken in stages:
+            lines.append(
+                f"{start}  {stage.name:<12} {stage.images:>10,} {stage.steps:>11,}  {duration(taken)}"
+            )
+            steps, seconds = steps + stage.steps, seconds + taken
+        lines.append(f"{start}  {'herding and scoring':<35}  {duration(besides)}")
+        seconds += besides
+    memory = f"{estimate.peak_bytes / 1e9:.1f} GB of memory"
+    if is_main():
+        print(
+            *lines,
+            f"{steps:,} steps in about {duration(seconds)}, with {memory} ({estimate.device}).",
+            sep="\n",
+        )

@@ -24,7 +24,8 @@ class Evaluator:
         return torch.no_grad()(lambda ids: model.neck(self._train_features(model.extractors, ids).float()))
 
     @torch.no_grad()
-    def scores(self, task: Task, prototypes: Tensor | None = None) -> dict[str, Scores]:
+    def logits(self, task: Task, prototypes: Tensor | None = None) -> tuple[dict[str, Tensor], Tensor]:
+        """By rule, for the test images of the classes so far; and their labels."""
         model, images, ids = self._method.classifier(), self._scenario.test, self._scenario.test_ids(task)
         features = model.neck(self._test_features(model.extractors, ids).float())
         logits = {"head": model.head(features)}
@@ -32,6 +33,9 @@ class Evaluator:
             logits["nme"] = nearest_mean_logits(features, prototypes.to(features.device))
         for name, other in self._method.other_classifiers().items():
             logits[name] = other.read(self._read(other.extractors, images, ids).float())
-        labels = torch.from_numpy(images.labels[ids]).to(features.device)
+        return logits, torch.from_numpy(images.labels[ids]).to(features.device)
+
+    def scores(self, task: Task, prototypes: Tensor | None = None) -> dict[str, Scores]:
+        logits, labels = self.logits(task, prototypes)
         seen = self._scenario.tasks[: task.index + 1]
         return {rule: score(values, labels, seen) for rule, values in logits.items()}

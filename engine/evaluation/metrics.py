@@ -26,16 +26,15 @@ def nearest_mean_logits(features: Tensor, prototypes: Tensor) -> Tensor:
 
 
 def score(logits: Tensor, labels: Tensor, tasks: Sequence[Task]) -> Scores:
-    """With five classes or fewer, top-5 is 100."""
-    among_five = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]).any(1).cpu()
+    top1, top5 = (top_percent(logits, labels, k) for k in (1, 5))
     predicted, labels = logits.argmax(1).cpu(), labels.cpu()
     hits, ends = predicted == labels, torch.tensor([task.num_seen for task in tasks])
     true_task, predicted_task = (torch.bucketize(each, ends, right=True) for each in (labels, predicted))
     counts = torch.bincount(true_task * len(tasks) + predicted_task, minlength=len(tasks) ** 2)
     counts = counts.view(len(tasks), -1).double()
     return Scores(
-        top1=_percent(hits),
-        top5=_percent(among_five),
+        top1=top1,
+        top5=top5,
         by_task=(100 * torch.bincount(true_task[hits], minlength=len(tasks)) / counts.sum(1)).tolist(),
         confusion=(100 * counts / counts.sum(1, keepdim=True)).tolist(),
     )
@@ -58,5 +57,7 @@ def summarise(history: Sequence[Scores]) -> dict[str, Any]:
     }
 
 
-def _percent(hits: Tensor) -> float:
-    return 100 * int(torch.count_nonzero(hits)) / len(hits)
+def top_percent(logits: Tensor, labels: Tensor, k: int) -> float:
+    """With k classes or fewer it is 100. Of equal logits, top-1 takes the first."""
+    best = logits.argmax(1, keepdim=True) if k == 1 else logits.topk(min(k, logits.shape[1])).indices
+    return 100 * int(torch.count_nonzero(best == labels[:, None])) / len(labels)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cpns.configs.errors import UserError
 from cpns.engine.inference.trained import TrainedModel, load_model
@@ -20,15 +21,19 @@ from cpns.pipelines.index import Conversion
 _LARGEST_PROTOBUF = 2**31
 
 
-def export(run: str, out: Path) -> tuple[int, float]:
+def export(run: Path, out: Path, task: int | None) -> tuple[int, float]:
     """Returns the number of classes, and how far the logits are from PyTorch's."""
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
         raise UserError(f"Exporting needs more packages: pip install {' '.join(missing)}")
     if out.is_dir() or not out.parent.is_dir():
         raise UserError(f"--out {out} must name a file in a folder that exists.")
     refuse_a_runs_file(out)
-    model = load_model(run)
-    content = to_onnx(model)
+    model = load_model(run, task)
+    try:
+        content = to_onnx(model)
+    except torch.onnx.OnnxExporterError as error:
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise UserError(f"PyTorch cannot export this backbone to ONNX: {reason}") from error
     difference = _check(model, content)
     with replacing(out) as file:
         file.write(content)
@@ -40,7 +45,8 @@ def to_onnx(model: TrainedModel) -> bytes:
     if sum(tensor.nbytes for tensor in model.state_dict().values()) >= _LARGEST_PROTOBUF:
         raise UserError("The model is over 2 GB, which is more than one ONNX file can hold.")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):  # of PyTorch's own deprecations
+    # PyTorch warns of its own deprecations, and its fused attention leaves strides that it cannot export.
+    with warnings.catch_warnings(action="ignore"), sdpa_kernel(SDPBackend.MATH):
         program = torch.onnx.export(
             model,
             (torch.zeros(2, 3, policy.size, policy.size),),

@@ -1,36 +1,51 @@
-"""Class probabilities for image files."""
+"""The likeliest classes of image files."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
 
 from cpns.configs.errors import UserError
-from cpns.engine.inference.trained import TrainedModel
+from cpns.engine.inference.trained import load_model
+from cpns.engine.runtime.ranks import choose_device
+from cpns.pipelines.datasets.folders import find_images
 from cpns.pipelines.decode import naming_faults, refuse_foreign
 
 
 @torch.no_grad()
-def classify(model: TrainedModel, paths: Sequence[str], batch_size: int) -> Iterator[tuple[str, Tensor]]:
-    """Each image's probabilities. One that cannot be read is named, and costs no other its answer."""
+def predictions(
+    run: Path, images: Sequence[Path], task: int | None, top: int, batch_size: int, device: str
+) -> Iterator[dict[str, Any]]:
+    """One for each image. One that cannot be read has an `error`, and costs no other its answer."""
+    if min(top, batch_size) < 1:
+        raise UserError("--top and --batch-size must be 1 or more.")
+    paths, chosen = find_images(images), choose_device(device)
+    model = load_model(run, task).to(chosen)
 
-    def read(path: str) -> Tensor | None:
+    def read(path: str) -> Tensor | UserError:
         try:
             refuse_foreign(path)
             with naming_faults(path), Image.open(path) as picture:
                 return model.preprocess(picture)
         except UserError as error:
-            print(f"skipped: {error}", file=sys.stderr)
-            return None
+            return error
 
-    device = next(model.parameters()).device
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         for start in range(0, len(paths), batch_size):
-            part = paths[start : start + batch_size]
-            views = [pair for pair in zip(part, threads.map(read, part), strict=True) if pair[1] is not None]
-            if views:
-                names, tensors = zip(*views, strict=True)
-                yield from zip(names, model(torch.stack(tensors).to(device)).softmax(1).cpu(), strict=True)
+            views = list(threads.map(read, part := paths[start : start + batch_size]))
+            readable = [view for view in views if isinstance(view, Tensor)]
+            answers = iter(model(torch.stack(readable).to(chosen)).softmax(1).cpu() if readable else [])
+            for path, view in zip(part, views, strict=True):
+                if isinstance(view, UserError):
+                    yield {"path": path, "error": str(view)}
+                    continue
+                values, labels = next(answers).topk(min(top, len(model.classes)))
+                best = [
+                    {"label": model.classes[label], "probability": value}
+                    for label, value in zip(labels.tolist(), values.tolist(), strict=True)
+                ]
+                yield {"path": path, **best[0], "top": best}

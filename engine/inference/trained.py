@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from cpns.configs.schema import Config
 from cpns.configs.stored import restore_config
 from cpns.engine.evaluation.metrics import nearest_mean_logits
+from cpns.engine.methods.base import Method
 from cpns.engine.methods.build import make_method, regrow
 from cpns.engine.models.heads import Classifier
-from cpns.engine.storage.checkpoint import finished_tasks
+from cpns.engine.storage.checkpoint import Checkpoint, finished_tasks
 from cpns.engine.storage.run_folder import finished_checkpoint
 from cpns.pipelines.augment.pillow_views import evaluation_tensor
 from cpns.pipelines.augment.policy import make_conversion, make_policy
@@ -43,13 +44,18 @@ class TrainedModel(Classifier):
         )
 
 
-def load_model(run: str | os.PathLike[str]) -> TrainedModel:
-    checkpoint = finished_checkpoint(run)
-    config = restore_config(checkpoint["config"], ["runtime=fast"])
+def rebuild_method(checkpoint: Checkpoint, config: Config) -> Method:
     with torch.random.fork_rng(devices=[]):  # building a model seeds the generator, which is the caller's
         method = make_method(config)
         regrow(method, finished_tasks(checkpoint), config.seed)
     method.load_state_dict(checkpoint["model"])
+    return method.eval()
+
+
+def load_model(run: str | os.PathLike[str], task: int | None = None) -> TrainedModel:
+    checkpoint = finished_checkpoint(run, task)
+    config = restore_config(checkpoint["config"], ["runtime=fast"])
+    method = rebuild_method(checkpoint, config)
     classifier = method.classifier()
     if method.rule == "nme":
         assert checkpoint["prototypes"] is not None

@@ -52,6 +52,8 @@ class Memory:
         return np.sort(np.concatenate(self._new_classes(task)))
 
     def stage_ids(self, task: Task, data: str) -> Ids:
+        if data == "seen":
+            return np.sort(np.concatenate([self._members[label] for label in range(task.num_seen)]))
         if data == "reserved":
             return np.concatenate(self.reserved)
         return np.concatenate([self.new_ids(task), *(self.exemplars if data == "all" else [])])

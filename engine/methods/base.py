@@ -27,6 +27,10 @@ class Losses:
     features: Tensor | None = None
     logits: Tensor | None = None
 
+    def total(self) -> Tensor:
+        weighted = [term * self.weights.get(name, 1) for name, term in self.terms.items()]
+        return sum(weighted[1:], weighted[0])
+
 
 @dataclass(frozen=True)
 class Group:
@@ -53,8 +57,9 @@ class Stage:
     epochs: int
     groups: Sequence[Group]
     loss: Callable[[Batch], Losses]
-    # The new classes and the memory; the new classes alone; or the images of `Method.reserved_share`.
-    data: Literal["all", "new", "reserved"] = "all"
+    # The new classes and the memory; the new classes alone; the images of `Method.reserved_share`; or, for a
+    # bound, every image of the classes so far.
+    data: Literal["all", "new", "reserved", "seen"] = "all"
     views: int = 1
     # Fixed extractors whose features the loss reads. The feature bank may answer for `frozen` with another
     # view of the image; `teachers` always see the very view that is being trained on.

@@ -1,12 +1,11 @@
 """From the settings to a method, whose initial weights follow from the seed and the task."""
 
-import inspect
-import pkgutil
 from dataclasses import dataclass, fields
-from typing import Any, cast
+from typing import Any
 
 import torch
 
+from cpns.configs.components import own_class
 from cpns.configs.errors import UserError
 from cpns.configs.schema import Config
 from cpns.engine.methods.base import Method, Recipe
@@ -52,9 +51,9 @@ def make_method(config: Config, new_extractor: ExtractorMaker | None = None) -> 
         config.train.later,
         own_rebalancing=config.train.rebalance == "published",
     )
-    method = _instantiate("method", config.method, recipe)
+    method = _instantiate(config.method, recipe)
     if config.plugin._target_:
-        method = _instantiate("plugin", config.plugin, method)
+        method = _instantiate(config.plugin, method)
     if config.bank.views and not method.accepts_bank:
         raise UserError(
             f"method={config.method.name} cannot use the feature bank: it has no frozen extractors, or its "
@@ -63,17 +62,9 @@ def make_method(config: Config, new_extractor: ExtractorMaker | None = None) -> 
     return method
 
 
-def _instantiate(group: str, component: Any, first_argument: Any) -> Method:
+def _instantiate(component: Any, first_argument: Any) -> Method:
     settings = {field.name: getattr(component, field.name) for field in fields(component)}
     del settings["name"]
     target = settings.pop("_target_")
     settings |= settings.pop("options", {})
-    try:
-        kind: Any = pkgutil.resolve_name(target)
-        # A checkpoint names its method, so nothing else may be called.
-        if not (isinstance(kind, type) and issubclass(kind, Method)):
-            raise TypeError("it is no subclass of cpns.engine.methods.base.Method")
-        inspect.signature(kind).bind(first_argument, **settings)
-    except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise UserError(f"Cannot build the {group} {target}: {error}") from error
-    return cast(Any, kind)(first_argument, **settings)
+    return own_class(target, Method, first_argument, **settings)(first_argument, **settings)

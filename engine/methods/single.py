@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -76,3 +77,19 @@ class Finetune(SingleBackbone):
 
     def add_forgetting_losses(self, task: Task, batch: Batch, losses: Losses) -> None:
         pass
+
+
+class Joint(Finetune):
+    """The bound: for each task, a new network learns all the images so far, on the first task's schedule."""
+
+    name = "joint"
+
+    def grow(self, task: Task) -> None:
+        if task.index:
+            self.extractor = self.recipe.new_extractor()
+        self.head = self.recipe.new_linear(self.extractor.width, task.num_seen)
+
+    def stages(self, task: Task) -> list[Stage]:
+        (stage,), schedule = super().stages(task), self.recipe.first
+        groups = [Group([self.extractor, self.head], schedule)]
+        return [replace(stage, epochs=schedule.epochs, groups=groups, data="seen")]

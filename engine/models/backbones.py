@@ -6,7 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cpns.configs.components import own_class
+from cpns.configs.errors import UserError
 from cpns.configs.schema import TIMM_PREFIX, ModelSettings
+from cpns.engine.models.pretrained import TimmBackbone, unstride_narrow_convolutions
 
 
 def blocked_images(images: Tensor) -> Tensor:
@@ -80,6 +83,29 @@ class Extractor(nn.Module):
         return self
 
 
+class Backbone(nn.Module):
+    """The base of a user's own network, which `model._target_` names. `model.options` are its keywords.
+
+    Its `forward` maps images [B, 3, size, size] to a feature map [B, width, h, w], or to features [B, width].
+    """
+
+
+class AsMap(nn.Module):
+    def forward(self, features: Tensor) -> Tensor:
+        return features if features.ndim == 4 else features[:, :, None, None]
+
+
+def _custom(model: ModelSettings, image_size: int) -> Extractor:
+    backbone = own_class(str(model._target_), Backbone, **model.options)(**model.options)
+    unstride_narrow_convolutions(backbone)
+    with torch.no_grad():
+        features = backbone.eval()(torch.zeros(2, 3, image_size, image_size))
+    if not isinstance(features, Tensor) or features.ndim not in (2, 4):
+        found = list(features.shape) if isinstance(features, Tensor) else f"a {type(features).__name__}"
+        raise UserError(f"{model._target_} returns {found}, and must return [B, width, h, w] or [B, width].")
+    return Extractor([backbone.train(), AsMap()], features.shape[1])
+
+
 def pool(feature_map: Tensor) -> Tensor:
     return feature_map.mean((2, 3))
 
@@ -87,11 +113,11 @@ def pool(feature_map: Tensor) -> Tensor:
 def build_extractor(model: ModelSettings, image_size: int = 224, fetch_weights: bool = False) -> Extractor:
     """A pretrained backbone needs no `fetch_weights` if a checkpoint is about to replace them."""
     if model.backbone.startswith(TIMM_PREFIX):
-        from cpns.engine.models.pretrained import TimmBackbone
-
         name = model.backbone.removeprefix(TIMM_PREFIX)
         backbone = TimmBackbone(name, image_size, fetch_weights and model.pretrained)
         return Extractor([backbone], backbone.width)
+    if model._target_:
+        return _custom(model, image_size)
     extractor = _layout(model)
     if model.init == "pytorch":
         for conv in (module for module in extractor.modules() if isinstance(module, nn.Conv2d)):

@@ -22,6 +22,7 @@ from cpns.engine.runtime.ranks import Ranks
 
 log = logging.getLogger("cpns")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_keeps_freed_memory = False
 
 
 @dataclass
@@ -43,8 +44,8 @@ class Runtime:
         on_gpu = self.device.type == "cuda"
         if on_gpu:
             torch.backends.cudnn.benchmark = self.settings.cudnn_benchmark
-        elif self.settings.reuse_cpu_memory and platform.libc_ver()[0] == "glibc":
-            _keep_freed_memory()
+        elif self.settings.reuse_cpu_memory:
+            keep_freed_memory(True)
         # These last the whole run, because the allocator keeps each stream's memory apart. A step's small
         # kernels go first, and those of the work ahead fill what they leave.
         urgent = partial(torch.cuda.Stream, priority=-1)
@@ -134,15 +135,21 @@ class Runtime:
         }
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory(keep: bool) -> None:
     """PyTorch caches no CPU memory, and glibc hands large blocks back to the kernel as soon as they are free.
 
     Every step would then fault all its activations in again, page by page.
     """
+    global _keeps_freed_memory
+    if keep == _keeps_freed_memory or platform.libc_ver()[0] != "glibc":
+        return
+    _keeps_freed_memory = keep
     trim_threshold, mmap_max = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX in <malloc.h>
     libc = ctypes.CDLL(None)
-    libc.mallopt(trim_threshold, 2**31 - 1)
-    libc.mallopt(mmap_max, 0)
+    libc.mallopt(
+        trim_threshold, 2**31 - 1 if keep else 2**17
+    )  # those cannot be read, so these are glibc's defaults
+    libc.mallopt(mmap_max, 0 if keep else 2**16)
 
 
 def has_precision(precision: str, device: torch.device) -> bool:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class Stopped(BaseException):
-    """Like KeyboardInterrupt, it passes through every `except Exception`."""
+class Stopped(KeyboardInterrupt):
+    """A signal has stopped the run. A notebook shows it as the interruption that it is."""
 
     def __init__(self, number: int) -> None:
         super().__init__(number)

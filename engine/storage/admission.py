@@ -30,37 +30,49 @@ log = logging.getLogger("cpns")
 _CLASSES_NAMED = 20
 
 
-def admit(folder: Path, scenario: Scenario, survey: Survey, checkpoint: Checkpoint | None) -> Match | None:
-    """Refuses other images before it writes anything. None for a finished run that cannot vouch for them."""
-    counts = checkpoint["image_counts"] if checkpoint else []
-    stored = read_fingerprint(folder) if checkpoint else None
-    if stored is None or _counts(stored)[: len(counts)] != counts:
-        now = _counts(survey.marks)
-        if differing := [label for label, count in enumerate(counts) if now[label] != count]:
-            _refuse(
-                folder,
-                [
-                    f"{scenario.class_names[c]}: {counts[c]} training images then, {now[c]} now"
-                    for c in differing
-                ],
-            )
-        if checkpoint:
-            log.warning("The run has no fingerprint of its images, so only their numbers are checked.")
-            if len(checkpoint["history"]) == len(scenario.tasks):
-                return None
+def admit(
+    folder: Path, scenario: Scenario, survey: Survey, checkpoint: Checkpoint | None, known_in: Path
+) -> Match | None:
+    """Refuses other images before it writes anything. None for a finished run that cannot vouch for them.
+
+    `checkpoint` comes from the run in `known_in`, which is `folder` unless this one starts from another.
+    """
+    match, stored = compare(known_in, scenario, survey, checkpoint)
+    if known_in != folder:
         stored = None
-    earlier, faulty = read_excused(folder) if stored else set(), images_at(scenario, survey.faults)
-    match = match_images(stored or survey.marks, survey.marks, len(counts), earlier | faulty)
-    if match.changes:
-        _refuse(folder, [_describe(scenario, label, changes) for label, changes in match.changes.items()])
+    elif checkpoint and not stored and len(checkpoint["history"]) == len(scenario.tasks):
+        return None
     if not stored or not all(np.array_equal(stored[split], match.marks[split]) for split in SPLITS):
         write_fingerprint(folder, match.marks)
-    gone = {mark[:2] for split in SPLITS for mark in match.marks[split][match.rows[split] < 0].tolist()}
-    if gone | faulty != read_excused(folder):  # a file that can be read again is known as it is now
-        write_excused(folder, gone | faulty)
+    excused = images_at(scenario, survey.faults)
+    excused |= {mark[:2] for split in SPLITS for mark in match.marks[split][match.rows[split] < 0].tolist()}
+    if excused != read_excused(folder):  # a file that can be read again is known as it is now
+        write_excused(folder, excused)
     if survey.faults:
         raise UnreadableImages(survey.faults)
     return match
+
+
+def compare(
+    folder: Path, scenario: Scenario, survey: Survey, checkpoint: Checkpoint | None
+) -> tuple[Match, dict[str, Marks] | None]:
+    """Also returns the stored fingerprint, if the run has one."""
+    counts = checkpoint["image_counts"] if checkpoint else []
+    stored = read_fingerprint(folder) if checkpoint else None
+    if stored is None or _counts(stored)[: len(counts)] != counts:
+        triples = zip(scenario.class_names, counts, _counts(survey.marks), strict=False)
+        if lines := [
+            f"{name}: {then} training images then, {now} now" for name, then, now in triples if then != now
+        ]:
+            _refuse(folder, lines)
+        if checkpoint:
+            log.warning("The run has no fingerprint of its images, so only their numbers are checked.")
+        stored = None
+    excused = images_at(scenario, survey.faults) | (read_excused(folder) if stored else set())
+    match = match_images(stored or survey.marks, survey.marks, len(counts), excused)
+    if match.changes:
+        _refuse(folder, [_describe(scenario, label, changes) for label, changes in match.changes.items()])
+    return match, stored
 
 
 def _counts(marks: dict[str, Marks]) -> list[int]:

@@ -3,7 +3,7 @@
 import zipfile
 from io import BytesIO
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import torch
 from torch import Tensor
@@ -27,6 +27,8 @@ class Spent(TypedDict):
 class TaskRecord(Spent):
     classes: int  # new ones
     scores: dict[str, Scores]  # by rule
+    parameters: NotRequired[int]  # of the model that predicts
+    stored_images: NotRequired[int]  # the training images that the method holds on to
 
 
 class Progress(Spent):
@@ -55,7 +57,7 @@ class Checkpoint(LearntState):
     image_counts: list[
         int
     ]  # training images that each class began with: the memory holds positions among them
-    inherited_tasks: int  # learnt by the run that `cpns add` began this one from
+    inherited_tasks: int  # learnt by the run that `cpns add` or `run.start_from` began this one from
 
 
 def finished_tasks(checkpoint: LearntState) -> list[Task]:

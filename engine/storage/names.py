@@ -6,8 +6,8 @@ from pathlib import Path
 from cpns.configs.errors import UserError
 
 CHECKPOINTS, CONFIG, RESULTS, KEPT_IMAGES = "checkpoints", "config.yaml", "results.json", "images.zip"
-FINGERPRINT, UNREADABLE, LOCK = "fingerprint.npz", "unreadable.json", ".lock"
-_ALL = (CHECKPOINTS, CONFIG, RESULTS, KEPT_IMAGES, FINGERPRINT, UNREADABLE, LOCK, "tensorboard")
+FINGERPRINT, UNREADABLE, LOCK, TASKS = "fingerprint.npz", "unreadable.json", ".lock", "tasks"
+_ALL = (CHECKPOINTS, CONFIG, RESULTS, KEPT_IMAGES, FINGERPRINT, UNREADABLE, LOCK, TASKS, "tensorboard")
 
 
 def refuse_a_runs_file(out: Path) -> None:

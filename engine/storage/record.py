@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ class RunRecord:
     def __init__(self, config: Config, scenario: Scenario, rule: str, inherited: LearntState | None) -> None:
         self.config, self.scenario, self.rule = config, scenario, rule
         self.inherited = without_confusion(inherited["history"]) if inherited else []
+        self.inherited_tasks = config.run.start_after if config.run.start_from else len(self.inherited)
         self.folder = RunFolder(str(config.run.dir))
         self._vouches_for_images = True
 
@@ -37,8 +39,10 @@ class RunRecord:
             log.info("%s holds %d of %d tasks", self.folder.path, done, tasks)
         return checkpoint
 
-    def admit_images(self, survey: Survey, checkpoint: Checkpoint | None, ranks: Ranks) -> Scenario:
-        match = ranks.on_main(lambda: admit(self.folder.path, self.scenario, survey, checkpoint))
+    def admit_images(
+        self, survey: Survey, checkpoint: Checkpoint | None, ranks: Ranks, known_in: Path
+    ) -> Scenario:
+        match = ranks.on_main(lambda: admit(self.folder.path, self.scenario, survey, checkpoint, known_in))
         self.scenario = as_it_began(self.scenario, match) if match else self.scenario
         self._vouches_for_images = match is not None
         return self.scenario
@@ -57,16 +61,22 @@ class RunRecord:
             runtime=used,
             classes=self.scenario.class_names[:seen],
             image_counts=[count + len(removed.get(label, ())) for label, count in enumerate(counts)],
-            inherited_tasks=len(self.inherited),
+            inherited_tasks=self.inherited_tasks,
         )
 
     def write(self, checkpoint: Checkpoint) -> None:
+        self.keep_if_asked(checkpoint)  # first, so that a run which dies in between learns the task again
         self.folder.write_checkpoint(checkpoint)
         if not checkpoint["progress"]:
             self.folder.write_results(results_from(checkpoint, self.rule, finished=False))
 
+    def keep_if_asked(self, checkpoint: Checkpoint) -> None:
+        if self.config.run.keep_tasks and not checkpoint["progress"]:
+            self.folder.keep_task(checkpoint)
+
     def conclude(self, checkpoint: Checkpoint, ranks: Ranks, newly_learnt: bool) -> dict[str, Any]:
         results = results_from(checkpoint, self.rule, finished=True)
+        results |= {"name": self.config.run.name, "dataset": self.config.data.name}  # these may be given late
         if ranks.is_main:
             if self.config.run.keep_images:
                 memory = Memory(self.config.memory, 0, self.scenario, self.config.seed)
@@ -96,7 +106,10 @@ class RunRecord:
             for key in sorted(then.keys() | now.keys())
             if then.get(key) != now.get(key)
         ]
-        if without_confusion(checkpoint["history"][: checkpoint["inherited_tasks"]]) != self.inherited:
+        taken = without_confusion(checkpoint["history"][: checkpoint["inherited_tasks"]])
+        if checkpoint["inherited_tasks"] != self.inherited_tasks or (
+            self.inherited and taken != self.inherited
+        ):
             problem = "did not start from the same model"
         elif changes:
             problem = "has another recipe: " + "; ".join(changes)

@@ -17,12 +17,22 @@ def results_from(checkpoint: Checkpoint, rule: str, finished: bool) -> dict[str,
     rules = {name: summarise([record["scores"][name] for record in history]) for name in history[0]["scores"]}
     task_sizes = [record["classes"] for record in history]
     kinds = [components(group).get(settings[f"{group}.name"]) for group in ("method", "plugin")]
+    data, run, last = checkpoint["config"]["data"], checkpoint["config"]["run"], history[-1]
+    sizes: dict[str, float | None] = dict.fromkeys(("parameters", "model_mb", "exemplar_mb"))
+    if (
+        "parameters" in last
+    ):  # as papers count them: weights in fp32, and images as bytes at the size of a view
+        image_mb = 3 * data["image_size"] ** 2 / 1e6
+        sizes["parameters"], sizes["model_mb"] = last["parameters"], 4 * last["parameters"] / 1e6
+        sizes["exemplar_mb"] = last["stored_images"] * image_mb
     time = Counter(dict.fromkeys(PARTS, 0.0))
     for record in history:
         time.update(record["time"])
     return {
         "version": RESULTS_VERSION,
         "finished": finished,
+        "name": run.get("name"),
+        "dataset": data.get("name") or data["dataset"],
         "method": settings["method.name"],
         "plugin": settings["plugin.name"],
         "objective": settings.get("plugin.objective"),
@@ -31,6 +41,8 @@ def results_from(checkpoint: Checkpoint, rule: str, finished: bool) -> dict[str,
         "classes": checkpoint["classes"][: sum(task_sizes)],
         "task_sizes": task_sizes,
         "inherited_tasks": checkpoint["inherited_tasks"],
+        "started_from": run.get("start_from"),
+        **sizes,
         "rule": rule,
         **rules[rule],
         **rules,

@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 from cpns.configs.errors import UserError
 from cpns.configs.schema import Config, for_the_record
 from cpns.engine.storage.checkpoint import Checkpoint, read_checkpoint
-from cpns.engine.storage.names import CHECKPOINTS, CONFIG, KEPT_IMAGES, LOCK, RESULTS
+from cpns.engine.storage.names import CHECKPOINTS, CONFIG, KEPT_IMAGES, LOCK, RESULTS, TASKS
 
 log = logging.getLogger("cpns")
 
@@ -80,22 +80,47 @@ class RunFolder:
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Keeps this one, the one before it, and that of the last finished task."""
-        progress, content = checkpoint["progress"], BytesIO()
-        finished = self._checkpoints / f"task-{len(checkpoint['history']):04d}.pt"
+        progress, finished = checkpoint["progress"], self._checkpoints / _file_of(len(checkpoint["history"]))
         path = finished.with_stem(f"{finished.stem}_step-{progress['steps']:09d}") if progress else finished
-        torch.save(checkpoint, content)  # straight into a file, it would hide why a write failed
-        with replacing(path) as file:
-            file.write(content.getbuffer())
+        _save(checkpoint, path)
         for old in [other for other in self._oldest_first() if other < path][:-1]:
             if old != finished:
                 old.unlink()
+
+    def keep_task(self, checkpoint: Checkpoint) -> None:
+        """Apart from the checkpoints, so that no later command prunes it."""
+        (self.path / TASKS).mkdir(exist_ok=True)
+        _save(checkpoint, self.path / TASKS / _file_of(len(checkpoint["history"])))
+
+    def read_task(self, task: int) -> Checkpoint:
+        """The state after a task, counted from 1."""
+        paths = [
+            path for part in (CHECKPOINTS, TASKS) if (path := self.path / part / _file_of(task)).exists()
+        ]
+        if checkpoint := next(filter(None, map(read_checkpoint, paths)), None):
+            return checkpoint
+        if paths:
+            raise UserError(f"{paths[0]} is damaged.")
+        newest = finished_checkpoint(self.path)
+        if not 1 <= task <= (tasks := len(newest["history"])):
+            raise UserError(
+                f"The run in {self.path} has finished the tasks 1 to {tasks}, and no task {task}."
+            )
+        if task <= newest["inherited_tasks"]:
+            raise UserError(
+                f"The run in {self.path} took task {task} from another run. Name that one, which has it "
+                "if it was its last or was trained with run.keep_tasks=true."
+            )
+        raise UserError(
+            f"The run in {self.path} did not keep task {task}. Train it with run.keep_tasks=true."
+        )
 
     def has_begun(self) -> bool:
         return bool(self._oldest_first())
 
     def drop_checkpoints_before(self, tasks: int) -> None:
         for old in self._oldest_first():
-            if old.name < f"task-{tasks:04d}.pt":
+            if old.name < _file_of(tasks):
                 old.unlink()
 
     def read_checkpoint(self, finished_task: bool = False) -> Checkpoint | None:
@@ -121,6 +146,16 @@ class RunFolder:
         return [self._checkpoints / name for name in sorted(fnmatch.filter(names, "task-*.pt"))]
 
 
+def _file_of(tasks: int) -> str:
+    return f"task-{tasks:04d}.pt"
+
+
+def _save(checkpoint: Checkpoint, path: Path) -> None:
+    torch.save(checkpoint, content := BytesIO())  # straight into a file, it would hide why a write failed
+    with replacing(path) as file:
+        file.write(content.getbuffer())
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A reader finds the old file or the whole new one, whenever the process dies."""
@@ -138,8 +173,10 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             partial.unlink()
 
 
-def finished_checkpoint(run: str | os.PathLike[str]) -> Checkpoint:
+def finished_checkpoint(run: str | os.PathLike[str], task: int | None = None) -> Checkpoint:
     folder = RunFolder(run)
+    if task is not None:
+        return folder.read_task(task)
     checkpoint = folder.read_checkpoint(finished_task=True)
     if checkpoint is None:
         if (folder.path / CHECKPOINTS).is_dir():

@@ -13,8 +13,10 @@ from cpns.configs.errors import UserError
 from cpns.configs.schema import Config
 from cpns.engine.runtime.choices import augment_backend, steps_ahead
 from cpns.engine.runtime.ranks import Ranks
-from cpns.pipelines.augment.policy import make_policy
+from cpns.pipelines.augment.pillow_views import central_crop
+from cpns.pipelines.augment.policy import make_conversion, make_policy
 from cpns.pipelines.datasets.base import load_dataset
+from cpns.pipelines.datasets.custom import load_custom
 from cpns.pipelines.index import Dataset
 from cpns.pipelines.loaders.base import Loader
 from cpns.pipelines.loaders.choice import open_loader
@@ -28,6 +30,8 @@ def make_scenario(config: Config, ranks: Ranks | None = None, is_new: bool = Fal
     data, split = config.data, config.scenario
     root = Path(data.root or Path(os.environ.get("CPNS_DATA", "data")) / data.dataset)
     load, ranks = partial(load_dataset, data.dataset, root), ranks or Ranks(torch.device("cpu"))
+    if data._target_:
+        load = partial(load_custom, root.expanduser().absolute(), data._target_, data.options)
     # Listing ImageNet is over a million calls to a file system that all ranks may share.
     listed_at, dataset = ranks.on_main(lambda: (root.absolute(), load()))
     if listed_at != root.absolute():  # this node keeps the data elsewhere
@@ -39,6 +43,13 @@ def make_scenario(config: Config, ranks: Ranks | None = None, is_new: bool = Fal
     order = class_order(dataset.class_names, split.order, split.order_seed, split.classes)
     tasks = split_into_tasks(len(order), split.base, split.increment)[: split.max_tasks]
     return build_scenario(dataset, order, tasks, data.validation)
+
+
+def as_the_model_reads(scenario: Scenario, config: Config, any_size: bool = False) -> Scenario:
+    """A model of small images of one size gets a user's images cut down to it, as `predict` cuts them."""
+    is_cut = config.augment.crop == "pad" and (config.data.is_own or any_size)
+    fit = partial(central_crop, policy=make_policy(config)) if is_cut else None
+    return scenario.converted(make_conversion(config), fit)
 
 
 def _compare_with_benchmark(name: str, dataset: Dataset, root: Path, is_new: bool) -> None:

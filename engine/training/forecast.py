@@ -21,7 +21,9 @@ _TASKS_BUILT = 3  # the first, a later one, and one more to see how the model gr
 @dataclass(frozen=True)
 class StageWork:
     name: str
+    images: int
     steps: int
+    rows: int  # the images of all those steps
     passes: int  # through an extractor, for each image; training one counts as three
 
 
@@ -41,6 +43,7 @@ def planned_work(config: Config, scenario: Scenario) -> list[list[StageWork]]:
             new = int(counts[task.num_old : task.num_seen].sum())
             reserved = method.reserved_share * quota(config.memory, task.num_seen) * task.num_seen
             sizes = {"all": size if method.keeps_exemplars else new, "new": new, "reserved": round(reserved)}
+            sizes["seen"] = int(counts[: task.num_seen].sum())
             work.append([_work(config, stage, sizes[stage.data], added) for stage in stages])
     return work
 
@@ -51,12 +54,11 @@ def estimate_steps(config: Config, scenario: Scenario, first_task: int = 0) -> i
 
 def _work(config: Config, stage: Stage, images: int, more_frozen: int) -> StageWork:
     train = config.train
-    steps = (
-        stage_epochs(config, stage, images)
-        * batches_in_an_epoch(images, train.batch_size, train.min_tail, 1)
-        * bool(images)
-    )
+    batches = batches_in_an_epoch(images, train.batch_size, train.min_tail, 1)
+    steps = stage_epochs(config, stage, images) * batches * bool(images)
+    steps = min(steps, train.max_steps or steps)
     trained = nn.ModuleList(module for group in stage.groups for module in group.modules).modules()
     frozen = len(stage.frozen) + more_frozen if stage.frozen and not config.bank.views else 0
     passes = 3 * sum(isinstance(module, Extractor) for module in trained) + frozen + len(stage.teachers)
-    return StageWork(stage.name, min(steps, config.train.max_steps or steps), stage.views * max(passes, 1))
+    rows = steps // batches * images + steps % batches * train.batch_size
+    return StageWork(stage.name, images, steps, rows, stage.views * max(passes, 1))

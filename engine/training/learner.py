@@ -77,7 +77,9 @@ class Learner:
                 grow(self.method, task, self.config.seed)
                 self.runtime.place(self.method)
                 self.memory.begin(task)
-        self._train(task, start)
+        stages = self.method.stages(task)
+        keeps_all = any(stage.data == "seen" for stage in stages)
+        self._train(task, stages, start)
         with self._clock.part("setup"):
             self.method.finish(task)
             self.runtime.place(self.method.eval())
@@ -89,13 +91,25 @@ class Learner:
         with self._clock.part("evaluation"):
             scores = self._evaluator.scores(task, self.prototypes)
             self.monitor.scalars({rule: scores[rule]["top1"] for rule in scores}, "accuracy")
-        self.history.append(TaskRecord(classes=task.num_new, scores=scores, **self._spent()))
+        parameters = sum(parameter.numel() for parameter in self.method.classifier().parameters())
+        stored = sum(map(len, (*self.memory.exemplars, *self.memory.reserved)))
+        if keeps_all:
+            stored = len(self.memory.stage_ids(task, "seen"))
+        self.history.append(
+            TaskRecord(
+                classes=task.num_new,
+                scores=scores,
+                parameters=parameters,
+                stored_images=stored,
+                **self._spent(),
+            )
+        )
         self._start_counting()  # this save counts for the next task
         self._save(task, None)
 
-    def _train(self, task: Task, start: Progress | None) -> None:
+    def _train(self, task: Task, stages: list[Stage], start: Progress | None) -> None:
         config, bank, bank_age = self.config, None, 0
-        for index, stage in enumerate(self.method.stages(task)):
+        for index, stage in enumerate(stages):
             with self._clock.part("setup"):
                 if not (size := len(self.memory.stage_ids(task, stage.data))):
                     continue  # no class had an image to spare for reserving

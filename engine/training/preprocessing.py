@@ -1,8 +1,9 @@
 """The settings of preprocessing that a command leaves open. A run settles them once, and then keeps them."""
 
 import logging
+from pathlib import Path
 
-from cpns.configs.schema import TIMM_PREFIX, Config
+from cpns.configs.schema import TIMM_PREFIX, Config, DataSettings
 from cpns.engine.models.pretrained import normalisation
 
 log = logging.getLogger("cpns")
@@ -18,10 +19,22 @@ def settle_preprocessing(config: Config, begun: Config | None = None) -> None:
                 config.augment, name, getattr(begun.augment, name) if begun else normalisation(backbone)[name]
             )
     if data.transparency == "auto":
-        fitting = "show" if data.dataset == "folder" else "drop"
+        fitting = "show" if data.is_own else "drop"
         data.transparency = begun.data.transparency if begun else fitting
+    data.name = data.name or (begun and begun.data.name) or _dataset_name(data)
     if data.bit_depth is None and begun:
         data.bit_depth = begun.data.bit_depth
+
+
+def _dataset_name(data: DataSettings) -> str:
+    if data._target_:
+        return data._target_.replace(":", ".").rpartition(".")[2]
+    if not (data.is_own and data.root):
+        return data.dataset
+    root = Path(data.root).absolute()
+    return (
+        root.name if not root.is_file() else root.parent.name if root.stem in ("train", "list") else root.stem
+    )
 
 
 def settle_bit_depth(config: Config, used_bits: int | None, has_begun: bool) -> None:

@@ -4,6 +4,7 @@ import errno
 import logging
 import platform
 import re
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
 from importlib.metadata import version
@@ -24,17 +25,18 @@ from cpns.engine.runtime.stopping import StopSignals
 from cpns.engine.storage.admission import reporting_unreadable
 from cpns.engine.storage.checkpoint import Checkpoint, LearntState
 from cpns.engine.storage.record import RunRecord
-from cpns.engine.storage.run_folder import RunFolder
+from cpns.engine.storage.run_folder import RunFolder, finished_checkpoint
 from cpns.engine.storage.saver import Saver
-from cpns.engine.training.data import log_classes, make_loader, make_scenario
+from cpns.engine.training.data import as_the_model_reads, log_classes, make_loader, make_scenario
 from cpns.engine.training.forecast import estimate_steps, planned_work
 from cpns.engine.training.learner import Learner
 from cpns.engine.training.monitor import Monitor
 from cpns.engine.training.preprocessing import settle_bit_depth, settle_preprocessing
 from cpns.engine.training.progress import ProgressLog
+from cpns.engine.training.sharing import require_shareable, shared_state
 from cpns.engine.training.workload import check_bank_size, check_batches, check_memory
 from cpns.kernels.backend import HAS_TRITON
-from cpns.pipelines.augment.policy import make_conversion, make_policy
+from cpns.pipelines.augment.policy import make_policy
 from cpns.pipelines.decode import UnreadableImages, our_pillow_limits
 from cpns.pipelines.loaders.choice import choose_loader
 from cpns.pipelines.scenario import Scenario
@@ -44,7 +46,11 @@ log = logging.getLogger("cpns")
 
 
 def run(
-    config: Config, ranks: Ranks, scenario: Scenario | None = None, inherited: LearntState | None = None
+    config: Config,
+    ranks: Ranks,
+    scenario: Scenario | None = None,
+    inherited: LearntState | None = None,
+    on_save: Callable[[Checkpoint], None] = lambda checkpoint: None,
 ) -> dict[str, Any]:
     """Train what the run's folder still lacks, and return what `results.json` then holds.
 
@@ -52,7 +58,7 @@ def run(
     """
     try:
         with our_pillow_limits(), ExitStack() as stack:
-            return _run(config, ranks, scenario, inherited, stack)
+            return _run(config, ranks, scenario, inherited, on_save, stack)
     except (RuntimeError, MemoryError) as error:
         if not (isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error)):
             raise
@@ -70,11 +76,20 @@ def run(
 
 
 def _run(
-    config: Config, ranks: Ranks, scenario: Scenario | None, inherited: LearntState | None, stack: ExitStack
+    config: Config,
+    ranks: Ranks,
+    scenario: Scenario | None,
+    inherited: LearntState | None,
+    on_save: Callable[[Checkpoint], None],
+    stack: ExitStack,
 ) -> dict[str, Any]:
     # The model and the data. A mistake in the model should not wait for a million files to be listed.
     folder = RunFolder(str(config.run.dir))
     begun = ranks.on_main(lambda: restore_config(folder.read_config()) if folder.has_begun() else None)
+    source = None
+    if config.run.start_from and not begun:
+        source = ranks.on_main(partial(finished_checkpoint, config.run.start_from, config.run.start_after))
+        begun = restore_config(source["config"])
     settle_preprocessing(config, begun)
     policy, new_extractor = make_policy(config), ExtractorMaker(config)
     method = make_method(config, new_extractor)
@@ -82,12 +97,14 @@ def _run(
     check_memory(config, method, listed)
     check_batches(config, listed, ranks.world_size)
     old_tasks = len(inherited["history"]) if inherited else 0
-    is_own, old_classes = config.data.dataset == "folder", listed.tasks[old_tasks].num_old
+    is_own, old_classes = config.data.is_own, listed.tasks[old_tasks].num_old
     survey = ranks.on_main(partial(take_survey, listed, is_own, old_classes))
-    if survey.faults and not begun:
+    if survey.faults and (source or not begun):
         raise UnreadableImages(survey.faults)
     settle_bit_depth(config, survey.grey_bits, bool(begun))
-    scenario = listed.converted(make_conversion(config))
+    scenario = as_the_model_reads(listed, config)
+    if source:
+        ranks.on_main(partial(require_shareable, source, config, scenario, method))
 
     # How this machine computes. Up to here and in this part, a refusal leaves nothing written.
     runtime = resolve_runtime(
@@ -104,10 +121,18 @@ def _run(
     if ranks.is_main:
         stack.enter_context(record.folder.claim())
     checkpoint = record.newest_checkpoint(ranks)
-    scenario = record.admit_images(survey, checkpoint, ranks)
+    known_in = RunFolder(str(config.run.start_from)).path if source else folder.path
+    scenario = record.admit_images(survey, source or checkpoint, ranks, known_in)
     stack.enter_context(reporting_unreadable(folder.path, scenario))
     stack.callback(setattr, signals, "deferred", False)  # that search can take minutes
     log_classes(scenario)
+    if source:  # from here on, the run is as if it had trained those tasks and been stopped
+        checkpoint = record.checkpoint_of(shared_state(source, config, scenario, method), source["runtime"])
+        if ranks.is_main:
+            folder.write_config(config)
+            record.write(checkpoint)
+    elif checkpoint and ranks.is_main:
+        record.keep_if_asked(checkpoint)
     if checkpoint:
         if len(checkpoint["history"]) == len(scenario.tasks):
             return record.conclude(checkpoint, ranks, newly_learnt=False)
@@ -123,6 +148,10 @@ def _run(
     def stored(state: LearntState) -> Checkpoint:
         return record.checkpoint_of(state, used | {"cuda_graph": runtime.cuda_graph})
 
+    def write(state: LearntState) -> None:
+        record.write(checkpoint := stored(state))
+        on_save(checkpoint)
+
     # Training. Each task ends with its evaluation and a checkpoint.
     progress = ProgressLog(partial(planned_work, config, scenario), runtime.clock)
     monitor = stack.enter_context(
@@ -130,11 +159,11 @@ def _run(
     )
     if ranks.is_main:
         record.folder.write_config(config)
-    saver = Saver(lambda state: record.write(stored(state)), config.run.save_every, ranks, signals)
+    saver = Saver(write, config.run.save_every, ranks, signals)
     learner = Learner(config, scenario, method, runtime, loader, monitor, stack.enter_context(closing(saver)))
     if state:
         learner.restore(state)
-    del state, checkpoint, survey  # each can be large
+    del state, checkpoint, source, survey  # each can be large
     new_extractor.fetch_weights = True
     for task in scenario.tasks[len(learner.history) :]:
         try:

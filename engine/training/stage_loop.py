@@ -1,6 +1,6 @@
 """The one loop over steps."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import closing
 
 import torch
@@ -32,7 +32,7 @@ def run_stage(
     runtime: Runtime,
     monitor: StageMonitor,
     bank: FeatureBank | None,
-) -> Iterator[int]:
+) -> Generator[int, None, None]:
     """Yields the number of steps done after each one. The stage can be taken up again at any of them."""
     feed, ranks = Feed(plan, loader, images, step.fixed, runtime), runtime.ranks
     with closing(feed.starting_at(first_step)) as inputs:

@@ -35,8 +35,7 @@ class _Objective(nn.Module):
     def forward(self, batch: Batch) -> Tensor:
         losses = self._loss(batch)
         self._meter.add(losses.terms, losses.diagnostics)
-        weighted = [term * losses.weights.get(name, 1) for name, term in losses.terms.items()]
-        return sum(weighted[1:], weighted[0])
+        return losses.total()
 
 
 class TrainStep:

@@ -8,14 +8,18 @@ from cpns.configs.errors import UserError
 _SEPARATOR = re.compile(r"""["']?[\s,;]+["']?""")
 
 
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UserError(f'{path} is not UTF-8 text. Save it as UTF-8, or as "CSV UTF-8".') from None
+
+
 def read_lines(path: Path) -> list[tuple[int, str]]:
     """The lines that hold something, with their line numbers."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Restore it from the dataset.") from None
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    text = read_text(path)
     lines = enumerate((line.strip().strip(",;").strip() for line in text.splitlines()), start=1)
     return [(number, line) for number, line in lines if line and not line.startswith("#")]
 

@@ -1,8 +1,13 @@
 """Where in a user's folder the classes lie: below which wrappers, and in which splits."""
 
+import hashlib
 import logging
+import os
 import re
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from cpns.configs.errors import UserError
 from cpns.pipelines.datasets.folders import class_folders, image_files, loose_images
@@ -11,8 +16,8 @@ from cpns.pipelines.index import name_some, nfc
 
 log = logging.getLogger("cpns")
 
-_TRAIN_NAMES = ("train", "training")
-_TEST_NAMES = ("val", "valid", "validation", "test", "testing")  # the first that exists is scored
+TRAIN_NAMES = ("train", "training")
+TEST_NAMES = ("val", "valid", "validation", "test", "testing")  # the first that exists is scored
 _RARER_TEST_NAMES = ("eval", "evaluation", "dev", "holdout")
 _IMAGE_FOLDERS = ("images", "jpegimages", "imgs", "img")
 
@@ -23,11 +28,11 @@ def find_home(root: Path, adding: bool, settled: bool) -> Path:
     In `cpns add` a lone folder can be a class, and is one if the run has `settled` that already.
     """
     while not public_reader(root) and (inner := _wrapped(root)):
-        if adding and not public_reader(inner) and not _named(class_folders(inner), _TRAIN_NAMES):
+        if adding and not public_reader(inner) and not _named(class_folders(inner), TRAIN_NAMES):
             parts = class_folders(inner)
             if settled or (len(parts) == 1 and parts[0].lower() in _IMAGE_FOLDERS):
                 break
-            if inner.name.lower() not in (*_IMAGE_FOLDERS, *_TRAIN_NAMES, root.name.lower()):
+            if inner.name.lower() not in (*_IMAGE_FOLDERS, *TRAIN_NAMES, root.name.lower()):
                 raise UserError(
                     f"{inner} could be one class, or hold the classes {name_some(parts)}. For those classes, "
                     f"name {inner} itself. For one class, put an image directly in it."
@@ -54,14 +59,14 @@ def find_splits(root: Path) -> tuple[Path, Path | None]:
     # Under a name such as `seg_train` or `Test Set`, a split must prove itself by its classes.
     candidates = (
         (_undoubled(root / train), _undoubled(root / test))
-        for train in _named(folders, _TRAIN_NAMES)
-        for test in _named(folders, _TEST_NAMES + _RARER_TEST_NAMES)
+        for train in _named(folders, TRAIN_NAMES)
+        for test in _named(folders, TEST_NAMES + _RARER_TEST_NAMES)
         if test != train
     )
     proven = (pair for pair in candidates if set() < _subfolders(pair[1]) <= _subfolders(pair[0]))
     trains, tests = (
         [folder for name in names for folder in folders if folder.lower() == name]
-        for names in (_TRAIN_NAMES, _TEST_NAMES)
+        for names in (TRAIN_NAMES, TEST_NAMES)
     )
     if not (trains and tests) and (pair := next(proven, None)):
         log.info("Training on %s, and testing on %s.", *pair)
@@ -83,6 +88,17 @@ def find_splits(root: Path) -> tuple[Path, Path | None]:
             f"If it is the split, name {train} itself. If it is a class, put an image directly in it."
         )
     return train, None
+
+
+def lowest_fifth(names: list[str]) -> NDArray[np.bool_]:
+    """Which of a class's images are held out where there is no test split: those with the lowest hashes.
+
+    Nothing else enters, so a class is split alike whichever classes come with it, and wherever it lies.
+    """
+    digests = [hashlib.sha256(os.fsencode(nfc(name))).digest() for name in names]
+    held, count = np.zeros(len(names), dtype=bool), min(max(1, round(len(names) / 5)), len(names) - 1)
+    held[sorted(range(len(names)), key=digests.__getitem__)[:count]] = True
+    return held
 
 
 def _named(folders: list[str], words: tuple[str, ...]) -> list[str]:

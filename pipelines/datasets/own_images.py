@@ -1,29 +1,48 @@
 """A user's own images: a folder for each class, with or without a test split."""
 
-import hashlib
 import logging
-import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from cpns.configs.compose import LIST_SUFFIXES
 from cpns.configs.errors import UserError
 from cpns.pipelines.datasets.base import Source
 from cpns.pipelines.datasets.folders import class_folders, list_classes, loose_images, pack_groups
-from cpns.pipelines.datasets.layout import find_home, find_splits
+from cpns.pipelines.datasets.layout import find_home, find_splits, lowest_fifth
+from cpns.pipelines.datasets.lists import list_in, load_list
 from cpns.pipelines.datasets.public import public_reader
 from cpns.pipelines.index import Dataset, ImageSet, name_some, nfc
 
 log = logging.getLogger("cpns")
 
 
-def load_folder(root: Path, min_classes: int = 2, resuming: bool = False) -> Dataset:
-    """`root/<class>/`, or `root/train/<class>/` with or without `root/val` or `root/test`."""
+def load_folder(root: Path, min_classes: int = 2, resuming: bool = False, hold_out: bool = True) -> Dataset:
+    """`root/<class>/`, `root/train/<class>/` with or without `root/val` or `root/test`, or a list.
+
+    Without `hold_out`, images that have no test split are all both training and test images.
+    """
+    if root.is_file() and root.name.lower().endswith(LIST_SUFFIXES):
+        return load_list(root, hold_out)
     if not root.is_dir():
-        cause = f"{root} is a file, not a folder" if root.exists() else f"There is no folder {root}"
-        raise UserError(f"{cause}. Name the folder that holds a folder of images for each class.")
-    home = find_home(root, adding=min_classes == 1, settled=resuming)
+        cause = f"{root} is a file, not a folder" if root.exists() else f"There is no folder or list {root}"
+        raise UserError(
+            f"{cause}. Name the folder that holds a folder of images for each class, or a .csv list."
+        )
+    if not (listed := list_in(root)):
+        return _load_tree(root, min_classes, resuming, hold_out)
+    with suppress(UserError):  # class folders come first, as in the first release
+        if len(class_folders(root)) >= min_classes and find_home(root, min_classes == 1, resuming) == root:
+            dataset = _load_tree(root, min_classes, resuming, hold_out)
+            log.warning("Using the folders in %s, and not its lists. For those, name %s.", root, listed)
+            return dataset
+    return load_list(listed, hold_out)
+
+
+def _load_tree(root: Path, min_classes: int, resuming: bool, hold_out: bool) -> Dataset:
+    home = find_home(root, adding=min_classes == 1 and hold_out, settled=resuming)
     if reader := public_reader(home):
         log.info("Using the split that the text files in %s give.", home)
         return reader(home)
@@ -37,7 +56,9 @@ def load_folder(root: Path, min_classes: int = 2, resuming: bool = False) -> Dat
             "Add a folder of images for each further class, or name the folder that holds the class folders."
         )
     groups = _list(train_folder, [folder_of[name] for name in names])
-    if test_folder is None:
+    if test_folder is None and not hold_out:
+        train = test = pack_groups(train_folder, groups)
+    elif test_folder is None:
         train, test = _hold_out(train_folder, groups)
     else:
         try:
@@ -87,18 +108,11 @@ def _list(split: Path, folders: Sequence[str | None]) -> Iterator[list[str]]:
 
 
 def _hold_out(folder: Path, groups: Iterator[list[str]]) -> tuple[ImageSet, ImageSet]:
-    """The fifth of each class whose names, as `<class>/<file>`, have the lowest hashes.
-
-    Nothing else enters, so a class is split alike whichever classes come with it, and wherever it lies.
-    """
     masks = []
 
     def marked() -> Iterator[list[str]]:
         for group in groups:
-            digests = [hashlib.sha256(os.fsencode(nfc(file))).digest() for file in group]
-            count = min(max(1, round(len(group) / 5)), len(group) - 1)
-            masks.append(np.zeros(len(group), dtype=bool))
-            masks[-1][sorted(range(len(group)), key=digests.__getitem__)[:count]] = True
+            masks.append(lowest_fifth(group))
             yield group
 
     train, test = pack_groups(folder, marked()).partition(np.concatenate(masks))

@@ -44,7 +44,7 @@ def _require_usable(name: str, policy: Policy) -> None:
 
 def choose_loader(name: str, policy: Policy, images: ImageSet, device: torch.device) -> tuple[str, str]:
     """The loader that `name` stands for on this machine, and the reason, for the log."""
-    if policy.crop == "pad" and images.pixels is not None:
+    if policy.crop == "pad" and images.pixels is not None and not images.fit:
         require_size(images, 0, images.pixels.shape[1:3], policy.size)
     if name != "auto":
         _require_usable(name, policy)

@@ -40,11 +40,13 @@ class ResidentLoader(Loader):
 
 
 def _all_pixels(images: ImageSet, size: int) -> NDArray[np.uint8]:
-    if images.pixels is not None:
+    if images.pixels is not None and not images.fit:
         require_size(images, 0, images.pixels.shape[1:3], size)
         return np.ascontiguousarray(images.pixels)
     pixels = np.empty((len(images), size, size, 3), np.uint8)
-    for row, encoded in enumerate(in_threads(read_file, images.paths or (), each=16)):
+    for row, encoded in enumerate(
+        in_threads(read_file, images.paths, each=16) if images.paths else [None] * len(images)
+    ):
         picture = np.asarray(load_picture(images, row, encoded))
         require_size(images, row, picture.shape[:2], size)
         pixels[row] = picture

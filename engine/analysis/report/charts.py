@@ -26,6 +26,12 @@ def wrap(text: str, width: int = 120) -> str:
     return textwrap.fill(printable(text), width)
 
 
+def _look(row: Row) -> tuple[str, str]:
+    """Its colour and its marker, in every figure. No two of a hundred rows have both alike."""
+    lap, colour = divmod(row.number - 1, 10)
+    return f"C{colour}", _MARKERS[(lap + colour) % len(_MARKERS)]
+
+
 def accuracy_curves(rows: Sequence[Row]) -> Iterator[Figure]:
     """Rows of one dataset and split share a figure, a few at a time, each time beside the first of them."""
 
@@ -45,13 +51,13 @@ def _curves(rows: Sequence[Row]) -> Figure:
     figure = Figure((WIDTH, 3.7 + 0.1 * lines))
     panels = figure.subplots(1, min(2, len(rows)), squeeze=False)[0]
     reference = dict(zip(rows[0].first.classes_seen, _accuracy(rows[0])[0], strict=True))
-    for index, (row, label) in enumerate(zip(rows, labels, strict=True)):
+    for row, label in zip(rows, labels, strict=True):
         seen, (mean, deviation) = row.first.classes_seen, _accuracy(row)
-        colour = f"C{index - 1}" if index else "0.2"
+        colour, marker = _look(row)
         offsets = [np.zeros(len(seen)), np.array([reference.get(classes, np.nan) for classes in seen])]
         for axes, offset in zip(panels, offsets, strict=False):
             line, style = mean - offset, "-" if row.finished else ":"
-            axes.plot(seen, line, style, color=colour, marker=_MARKERS[index], label=label)
+            axes.plot(seen, line, style, color=colour, marker=marker, label=label)
             if deviation is not None:
                 axes.fill_between(seen, line - deviation, line + deviation, color=colour, alpha=0.12, lw=0)
     names = ["Accuracy (%)", f"Difference from row {rows[0].number} (points)"]
@@ -59,7 +65,7 @@ def _curves(rows: Sequence[Row]) -> Figure:
         axes.set(xlabel="Classes seen", ylabel=name)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     first = rows[0].first
-    figure.suptitle(f"{first.settings['data.dataset']}, {first.results['evaluated_on']} images")
+    figure.suptitle(f"{printable(first.dataset)}, {first.results['evaluated_on']} images")
     figure.legend(handles=panels[0].lines, loc="outside lower center", ncols=2, fontsize=8)
     return figure
 
@@ -74,10 +80,10 @@ def accuracy_against_time(rows: Sequence[Row]) -> Figure:
     lines = sum(label.count("\n") + 1 for label in labels)
     figure = Figure((WIDTH, max(3.8, 0.6 + 0.2 * lines)))
     axes = figure.subplots()
-    for index, (row, label) in enumerate(zip(rows, labels, strict=True)):
+    for row, label in zip(rows, labels, strict=True):
         points = [(run.results["seconds"] / 60, run.results["avg"]) for run in row.runs]
         (minutes, avg), deviation = mean_and_deviation(points)
-        colour, marker = f"C{index % 10}", _MARKERS[index // 10 % len(_MARKERS)]
+        colour, marker = _look(row)
         if deviation is not None:
             axes.errorbar(minutes, avg, deviation[1], deviation[0], color=colour, alpha=0.4, lw=1)
         axes.plot(minutes, avg, marker, color=colour, markersize=6, label=label)
@@ -98,8 +104,11 @@ def sweep_chart(sweep: Sweep) -> Figure:
     for axes, field in zip(figure.subplots(1, 2), ("avg", "last"), strict=True):
         spreads = [mean_and_deviation([run.results[field] for run in row.runs]) for row in sweep.rows]
         errors = [np.nan if deviation is None else deviation for _, deviation in spreads]
-        style = "o-" if sweep.is_numeric else "o"
-        axes.errorbar(range(len(ticks)), [mean for mean, _ in spreads], errors, fmt=style, capsize=3)
+        if sweep.is_numeric:
+            axes.plot([mean for mean, _ in spreads], color="0.7")
+        for place, (row, (mean, _), error) in enumerate(zip(sweep.rows, spreads, errors, strict=True)):
+            colour, marker = _look(row)
+            axes.errorbar(place, mean, error, color=colour, marker=marker, capsize=3)
         axes.set_xticks(range(len(ticks)), ticks, rotation=40 * crowded, ha="right" if crowded else "center")
         axes.set(xlabel=sweep.setting, ylabel=f"{field.title()} (%)", xlim=(-0.4, len(ticks) - 0.6))
     figure.suptitle(wrap(f"{method_title(sweep.rows[0].first)} ({row_numbers(sweep.rows)})", 60))

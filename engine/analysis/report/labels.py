@@ -1,7 +1,8 @@
 """Names for recipes: the method, and the settings that set it apart from the others in a report."""
 
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from cpns.engine.analysis.names import shorten
@@ -9,13 +10,26 @@ from cpns.engine.analysis.report.published import default_settings
 from cpns.engine.analysis.report.runs import Run
 
 _SPELLINGS = (
-    *("DER", "FOSTER", "TagFex", "TagFex-P", "LwF", "LwF-replay", "iCaRL", "BiC", "LUCIR", "Finetune"),
+    *(
+        "DER",
+        "FOSTER",
+        "TagFex",
+        "TagFex-P",
+        "LwF",
+        "LwF-replay",
+        "iCaRL",
+        "BiC",
+        "LUCIR",
+        "Finetune",
+        "Joint",
+    ),
     *("CPNS", "CafeBoost", "GeoDL", "CwD", "CSCCT"),
 )
 _TITLES = {title.lower().replace("-", "_"): title for title in _SPELLINGS}
 _MOST_TELLING = ("model.backbone", "scenario.", "memory.", "data.", "plugin.", "method.")
-_SETTINGS_IN_A_LABEL = 4
-_LONGEST_VALUE = 40
+_SYMBOLS = {"plugin.lam": "λ", "plugin.gamma": "γ", "plugin.beta": "β"}
+_SETTINGS_IN_A_LABEL = 3
+_LONGEST_VALUE = 30
 
 
 def title(name: str) -> str:
@@ -51,23 +65,40 @@ def differing_settings(runs: Sequence[Run]) -> dict[str, Counter[str]]:
 
 
 def label_recipes(runs: Sequence[Run]) -> list[str]:
-    """A label for each run, where each stands for one row."""
-    differing = differing_settings(runs)
-    return [", ".join([method_title(run), *_departures(run, differing)]) for run in runs]
+    """A label for each run, where each stands for one row: its `run.name`, or as little as tells it apart."""
+    labels, datasets = [], {run.dataset for run in runs}
+    for run in runs:
+        rivals = [
+            other
+            for other in runs
+            if method_title(other) == method_title(run) and not other.results.get("name")
+        ]
+        parts = [method_title(run), *[run.dataset] * (len(datasets) > 1)]
+        rivals = [other for other in rivals if other.dataset == run.dataset]
+        labels.append(run.results.get("name") or ", ".join([*parts, *_departures(run, rivals)]))
+    return labels
 
 
-def _departures(run: Run, differing: Mapping[str, Counter[str]]) -> list[str]:
-    if not differing:
-        return []
+def _departures(run: Run, rivals: Sequence[Run]) -> list[str]:
+    """A setting is named only if it sets the run apart from a rival that the ones before it did not."""
+    differing = differing_settings(rivals)
     defaults = {key: show(value) for key, value in default_settings(run).items() if key != "data.dataset"}
     own = {key: show(value) for key, value in run.settings.items() if key in differing}
     keys = [key for key in own if own[key] != _unsaid(differing[key], defaults.get(key))]
     # A rare value says most about its row.
-    keys.sort(key=lambda key: (key != "data.dataset", differing[key][own[key]], _rank(key)))
-    named = [f"{key}={shorten(own[key], _LONGEST_VALUE)}" for key in keys]
-    if len(named) > _SETTINGS_IN_A_LABEL:
-        named[_SETTINGS_IN_A_LABEL - 1 :] = [f"and {len(named) - _SETTINGS_IN_A_LABEL + 1} more"]
-    return named
+    keys.sort(key=lambda key: (differing[key][own[key]], _rank(key)))
+    named = []
+    for key in keys:
+        alike = [other for other in rivals if show(other.settings.get(key)) == own[key]]
+        if len(alike) < len(rivals):
+            named.append(f"{_short(key)} = {shorten(own[key], _LONGEST_VALUE)}")
+        rivals = alike
+    return named[:_SETTINGS_IN_A_LABEL]
+
+
+def _short(key: str) -> str:
+    """The title has named the method and the plug-in already."""
+    return _SYMBOLS.get(key) or re.sub(r"^(method|plugin|model)\.(options\.)?", "", key)
 
 
 def _unsaid(counts: Counter[str], default: str | None) -> str | None:

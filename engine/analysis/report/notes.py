@@ -79,7 +79,7 @@ def _tasks(run: Run) -> Facts:
 
 def _scored_on(run: Run) -> Facts:
     held_out = run.settings["data.validation"]
-    if run.results.get("inherited_tasks"):
+    if run.added_after:
         return {"": "for the old classes, the few that the earlier run kept"}
     return {"": f"validation, {100 * held_out:g} % of the training set" if held_out else "the test set"}
 
@@ -95,6 +95,8 @@ def _augmentation(run: Run) -> Facts:
 
 
 def _memory(run: Run) -> Facts:
+    if run.settings["method.name"] == "joint":
+        return {"": "all images, for the bound"}
     if "nme" not in run.rules:  # whatever the settings say, the method keeps no exemplars
         return {"": "no exemplars"}
     return {key: value for key, value in _section(run, "memory.").items() if value != "null"}

@@ -85,7 +85,7 @@ def row_numbers(rows: Iterable[Row]) -> str:
 
 def _experiment(run: Run) -> Any:
     """The recipe names neither `scenario.max_tasks` nor the data's folder, but the classes show both."""
-    return run.settings | {"seed": None}, run.results["finished"], run.task_classes
+    return run.settings | {"seed": None}, run.results["finished"], run.task_classes, run.results.get("name")
 
 
 def _with_distinct_seeds(runs: list[Run]) -> Iterator[list[Run]]:
@@ -102,13 +102,13 @@ def _marks(run: Run, others: Sequence[Run]) -> Iterator[str]:
     length = f"{tasks} task{'s' * (tasks > 1)}"
     if run.results.get("reconstructed"):
         yield "our reconstruction"
-    if run.results.get("inherited_tasks"):
+    if run.added_after:
         yield "added to an earlier run"
     if not run.results["finished"]:
         yield f"unfinished: {length}"
     elif any(
         other.classes_seen[:tasks] == run.classes_seen != other.classes_seen
         for other in others
-        if other.results.get("inherited_tasks", 0) == run.results.get("inherited_tasks", 0)
+        if other.added_after == run.added_after
     ):
         yield f"stopped after {length}"

@@ -31,6 +31,15 @@ class Run:
         return self.settings["seed"]
 
     @property
+    def dataset(self) -> str:
+        return self.results.get("dataset") or self.settings["data.dataset"]
+
+    @property
+    def added_after(self) -> int:
+        """The tasks that `cpns add` began from. Those of `run.start_from` are as good as the run's own."""
+        return 0 if self.results.get("started_from") else self.results.get("inherited_tasks", 0)
+
+    @property
     def classes_seen(self) -> list[int]:
         """After each finished task."""
         sizes = self.results.get("task_sizes")

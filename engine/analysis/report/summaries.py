@@ -9,6 +9,11 @@ from cpns.engine.analysis.report.runs import Run
 from cpns.engine.analysis.table import Cell, Measured, Table
 
 _METRICS = {"last": "Last", "avg": "Avg", "forgetting": "Forgetting", "base_forgetting": "Base forgetting"}
+_SIZES = {
+    "Parameters (M)": ("parameters", 1e6),
+    "Model (MB)": ("model_mb", 1),
+    "Exemplars (MB)": ("exemplar_mb", 1),
+}
 
 
 def results_table(rows: Sequence[Row], notes: Sequence[str]) -> Table:
@@ -19,6 +24,7 @@ def results_table(rows: Sequence[Row], notes: Sequence[str]) -> Table:
         record: dict[str, Cell] = {"Row": row.number, "Recipe": row.label, "Seeds": len(row.runs)}
         for field, name in _METRICS.items():
             record |= {name: measured(row, field), f"Published {name}": figures.get(field)}
+        record |= {name: _mean(row, *field) for name, field in _SIZES.items()}
         records.append(record | {"Minutes": measured(row, "seconds", unit=60)})
     return Table("results", "Results", records, notes)
 
@@ -69,6 +75,11 @@ def classes_table(rows: Sequence[Row]) -> Table:
         for group in group_by(tasks, lambda entry: entry[:2])
     ]
     return Table("classes", "Classes of each task", records)
+
+
+def _mean(row: Row, field: str, unit: float) -> float | None:
+    found = measured(row, field, unit=unit)
+    return found.mean if found else None
 
 
 def measured(row: Row, field: str, rule: str | None = None, unit: float = 1) -> Measured | None:

@@ -81,8 +81,8 @@ def test_labels_name_what_differs_but_not_what_a_method_brings(add, tmp_path):
     add(small | {"plugin.beta": 0.0, "memory.total": 500}, "cifar100_der_cpns")
     add(small | {"method.name": "custom", "method._target_": "lab.methods.Mine"})
     assert labels_in(tmp_path) == [
-        *("DER", "TagFex", "DER + CPNS", "DER + CPNS, plugin.beta=0"),
-        *("DER + CPNS, memory.total=500, plugin.beta=0", "Mine"),
+        *("DER", "TagFex", "DER + CPNS", "DER + CPNS, β = 0"),
+        *("DER + CPNS, memory.total = 500", "Mine"),
     ]
 
 
@@ -185,3 +185,28 @@ def test_a_folder_that_cannot_be_read_is_named(tmp_path, content, message):
         (tmp_path / "results.json").write_text(content)
     with pytest.raises(UserError, match=message):
         read_runs([tmp_path])
+
+
+def test_a_name_labels_a_row_and_many_settings_shrink_to_one(add, tmp_path):
+    add({}, name="Ours & =1+1")
+    add({})
+    add({"train.later.lr": 0.5, "train.later.epochs": 3, "model.backbone": "resnet32", "memory.total": 9})
+    add({"seed": 2}, inherited_tasks=1, started_from="elsewhere")
+    rows = rows_in(tmp_path)
+    assert [(row.label, len(row.runs)) for row in rows] == [
+        ("Ours & =1+1", 1),
+        ("DER", 2),
+        ("DER, backbone = resnet32", 1),
+    ]
+
+
+def test_a_row_has_one_colour_in_every_figure(add, tmp_path):
+    charts = pytest.importorskip("cpns.engine.analysis.report.charts")
+    for lam in range(9):
+        add({"plugin.lam": float(lam)}, "cifar100_der_cpns")
+    rows, colours = rows_in(tmp_path), {}
+    for figure in (*charts.accuracy_curves(rows), charts.accuracy_against_time(rows)):
+        for line in figure.axes[0].lines:
+            colours.setdefault(line.get_label(), set()).add(line.get_color())
+    own = [colours[row.title] for row in rows]
+    assert all(len(each) == 1 for each in own) and len(set.union(*own)) == 9

@@ -1,8 +1,8 @@
 """`cpns add`: a new run that starts from a finished one, and needs none of its data."""
 
 import logging
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,9 +20,8 @@ from cpns.engine.runtime.stopping import StopSignals
 from cpns.engine.storage.checkpoint import Checkpoint, finished_tasks
 from cpns.engine.storage.kept_images import unpack_images
 from cpns.engine.storage.run_folder import RunFolder, finished_checkpoint
+from cpns.engine.training.progress import log_time
 from cpns.engine.training.run import run
-from cpns.pipelines.augment.pillow_views import central_crop
-from cpns.pipelines.augment.policy import make_policy
 from cpns.pipelines.datasets.own_images import load_folder
 from cpns.pipelines.index import Dataset, ImageSet, name_some, nfc
 from cpns.pipelines.scenario import Scenario, Task
@@ -31,15 +30,9 @@ log = logging.getLogger("cpns")
 # The rest describes the model that exists, or a dataset that is no longer read.
 _CHANGEABLE = (
     *("seed", "train.", "memory.", "bank.", "eval.", "runtime", "scenario.increment", "data.loader"),
-    *("data.workers", "run.log_every", "run.save_every", "run.profile_steps", "run.held_out_per_class"),
-    *(
-        "run.keep_images",
-        "augment.flip",
-        "augment.brightness",
-        "augment.strong",
-        "data.transparency",
-        "data.bit_depth",
-    ),
+    *("data.workers", "data.transparency", "data.bit_depth", "data.name", "run.log_every", "run.save_every"),
+    *("run.profile_steps", "run.held_out_per_class", "run.keep_images", "run.keep_tasks", "run.name"),
+    *("augment.flip", "augment.brightness", "augment.strong"),
 )
 
 
@@ -50,12 +43,22 @@ def extension_config(source: Path, data: Path, out: Path, overrides: Sequence[st
     for setting in overrides:
         if not setting.startswith(_CHANGEABLE):
             raise UserError(f"cpns add cannot set {setting!r}. It can set {', '.join(_CHANGEABLE)}")
-    afresh = ("runtime=fast", "data.loader=auto", "data.workers=null")
+    afresh = (
+        "runtime=fast",
+        "data.loader=auto",
+        "data.workers=null",
+        "run.start_from=null",
+        "run.name=null",
+        "data.name=null",
+    )
     config = restore_config(finished_checkpoint(source)["config"], [*afresh, *overrides])
-    if config.data.dataset != "folder":  # a benchmark has shown the model neither kind of picture
+    if not config.data.is_own:  # a benchmark has shown the model neither kind of picture
         given = by_key(overrides)
         config.data.transparency = config.data.transparency if "data.transparency" in given else "auto"
         config.data.bit_depth = config.data.bit_depth if "data.bit_depth" in given else None
+    if config.method.name == "joint":
+        raise UserError("method=joint needs all the old images, which a run does not keep. Use `cpns train`.")
+    config.data._target_, config.data.options = None, {}
     config.data.dataset, config.data.validation, config.run.dir = "folder", 0.0, str(out.expanduser())
     config.data.root, config.run.source = (str(path.expanduser().absolute()) for path in (data, source))
     increment = config.scenario.increment if "scenario.increment" in by_key(overrides) else None
@@ -65,8 +68,24 @@ def extension_config(source: Path, data: Path, out: Path, overrides: Sequence[st
     return config
 
 
-def extend(config: Config) -> tuple[dict[str, Any], list[int]]:
-    """Returns the results, and each task's number of held-out images. No increment makes one task."""
+def extend(config: Config) -> dict[str, Any]:
+    """Returns the results, and under `held_out` each task's number of test images."""
+    with (
+        StopSignals().listening(),
+        extended_scenario(config) as (scenario, checkpoint),
+        join_ranks(config.runtime.device) as ranks,
+    ):
+        results = run(config, ranks, scenario, checkpoint)
+    log_time(results)
+    per_class = np.bincount(scenario.test.labels)
+    return results | {
+        "held_out": [int(per_class[task.num_old : task.num_seen].sum()) for task in scenario.tasks]
+    }
+
+
+@contextmanager
+def extended_scenario(config: Config) -> Iterator[tuple[Scenario, Checkpoint]]:
+    """With the checkpoint that it goes on from. No increment makes one task."""
     source = RunFolder(str(config.run.source))
     checkpoint = finished_checkpoint(source.path)
     dataset = load_folder(
@@ -76,17 +95,10 @@ def extend(config: Config) -> tuple[dict[str, Any], list[int]]:
     )
     new_names = _new_classes(dataset, checkpoint["classes"])
     config.scenario.increment = config.scenario.increment or len(new_names)
-    with (
-        StopSignals().listening(),
-        TemporaryDirectory() as scratch,
-        join_ranks(config.runtime.device) as ranks,
-    ):
+    with TemporaryDirectory() as scratch:
         kept = unpack_images(source.kept_images, checkpoint["classes"], Path(scratch))
-        scenario = _extended_scenario(checkpoint, kept, dataset, new_names, config)
         checkpoint["memory"] = _memory_of(kept)
-        results = run(config, ranks, scenario, checkpoint)
-    per_class = np.bincount(scenario.test.labels)
-    return results, [int(per_class[task.num_old : task.num_seen].sum()) for task in scenario.tasks]
+        yield _extended_scenario(checkpoint, kept, dataset, new_names, config), checkpoint
 
 
 def _new_classes(dataset: Dataset, known: list[str]) -> list[str]:
@@ -121,11 +133,7 @@ def _extended_scenario(
         assert new.paths is not None
         labels = np.concatenate([np.repeat(np.arange(len(old)), list(map(len, old))), label_of[new.labels]])
         keys = np.concatenate([*(np.arange(len(paths), dtype=np.uint64) for paths in old), new.keys()])
-        # A model of small images of one size gets them cut down to it, as `predict` cuts them.
-        fit = partial(central_crop, policy=make_policy(config)) if config.augment.crop == "pad" else None
-        return ImageSet(
-            labels, [*(path for paths in old for path in paths), *new.paths], fit=fit, given_keys=keys
-        )
+        return ImageSet(labels, [*(path for paths in old for path in paths), *new.paths], given_keys=keys)
 
     old_train = [first + second for first, second in zip(kept["exemplars"], kept["reserved"], strict=True)]
     scenario = Scenario(

@@ -1,0 +1,183 @@
+"""`cpns check`: whether a method does what the engine needs of it, tried on a CPU."""
+
+import shutil
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from cpns.configs.schema import Config
+from cpns.engine.methods.base import Losses, Method, Stage
+from cpns.engine.methods.build import grow, make_method
+from cpns.engine.methods.probe import ALONE, agree, made_up_batch, stage_losses, trained_modules
+from cpns.engine.runtime.ranks import Ranks
+from cpns.engine.storage.checkpoint import Checkpoint
+from cpns.engine.storage.names import CHECKPOINTS
+from cpns.engine.storage.run_folder import RunFolder, finished_checkpoint
+from cpns.engine.training.preprocessing import settle_preprocessing
+from cpns.engine.training.run import run
+from cpns.pipelines.scenario import Task, split_into_tasks
+
+SMALL_RUN = (
+    *("runtime=plain", "runtime.device=cpu", "train.max_steps=3", "scenario.max_tasks=3", "data.workers=0"),
+    *("run.save_every=0", "run.keep_images=false", "run.start_from=null"),
+)
+
+
+def check_method(config: Config) -> list[str]:
+    settle_preprocessing(config)
+    found: dict[str, str] = {}  # where each problem first showed
+    method = make_method(config)
+    for task in split_into_tasks(8, None, [3, 2, 3]):
+        grow(method, task, config.seed)
+        with torch.no_grad():
+            for parameter in method.double().parameters():  # in training's place: a teacher must differ
+                parameter.add_(0.1 * torch.rand_like(parameter) - 0.03)
+        for stage in method.stages(task):
+            for problem in _problems_of_a_step(method, stage, task, config.data.image_size):
+                found.setdefault(problem, f"Task {task.index + 1}, stage {stage.name}")
+        method.finish(task)
+    return [*(f"{where}: {problem}" for problem, where in found.items()), *_problems_of_resuming(config)]
+
+
+def _problems_of_a_step(method: Method, stage: Stage, task: Task, size: int) -> Iterator[str]:
+    """In eval mode, since BatchNorm normalises over a rank's own rows by design."""
+    method.eval().requires_grad_(False)
+    trained = list(trained_modules(stage).requires_grad_(True).parameters())
+    images, labels = made_up_batch(stage, task, size, method.keeps_exemplars)
+    with _Copies() as copies, _Reads() as reads:
+        alone = stage_losses(stage, task, images, labels)
+    for place in dict.fromkeys(reads.places + copies.places) if method.capturable else ():
+        yield f"{place} reads a value on the CPU. Mask rows, or set capturable = False."
+    gradients = torch.autograd.grad(alone.total(), trained, allow_unused=True)
+    idle = {id(parameter) for parameter, gradient in zip(trained, gradients, strict=True) if gradient is None}
+    if names := [name for name, parameter in method.named_parameters() if id(parameter) in idle]:
+        yield f"{names[0]} is in a Group and not in the loss. Several ranks would wait for its gradient."
+    remedy = "Take means with batch.mean, and compare rows through batch.gather."
+    try:
+        pair = _on_two_ranks(lambda ranks: stage_losses(stage, task, images, labels, ranks))
+    except Exception as error:
+        yield f"the loss fails on 2 ranks ({type(error).__name__}: {error}). {remedy}"
+        return
+    mean = {name: sum(each.terms.get(name, torch.zeros(())) for each in pair) / 2 for name in alone.terms}
+    differing = [name for name, term in alone.terms.items() if not agree(term, torch.as_tensor(mean[name]))]
+    for name in differing:
+        yield f"the term {name!r} is another on 2 ranks than on 1. {remedy}"
+    shared = torch.autograd.grad((pair[0].total() + pair[1].total()) / 2, trained, allow_unused=True)
+    if not differing and not all(map(agree, gradients, shared)):
+        yield f"the gradient is another on 2 ranks than on 1. {remedy}"
+
+
+@dataclass(frozen=True)
+class _ThreadRanks(Ranks):
+    """Two threads stand for two ranks. One autograd graph then spans both, as their collectives would."""
+
+    parts: dict[int, Tensor] = field(default_factory=dict)
+    meeting: threading.Barrier = field(default_factory=lambda: threading.Barrier(2, timeout=60))
+
+    def differentiable_sum(self, tensor: Tensor) -> Tensor:
+        self.parts[self.rank] = tensor
+        self.meeting.wait()
+        total = self.parts[0] + self.parts[1]
+        self.meeting.wait()
+        return total
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        return tensor.copy_(self.differentiable_sum(tensor.clone()))
+
+
+def _on_two_ranks(work: Callable[[Ranks], Losses]) -> list[Losses]:
+    first = _ThreadRanks(ALONE.device, 0, 2)
+
+    def on(ranks: _ThreadRanks) -> Losses | Exception:
+        try:
+            losses = work(ranks)
+            ranks.meeting.wait()
+            return losses
+        except Exception as error:
+            ranks.meeting.abort()
+            return error
+
+    with ThreadPoolExecutor(2) as threads:
+        outcomes = list(
+            threads.map(on, [first, _ThreadRanks(ALONE.device, 1, 2, first.parts, first.meeting)])
+        )
+    errors = [each for each in outcomes if isinstance(each, Exception)]
+    for error in sorted(errors, key=lambda error: isinstance(error, threading.BrokenBarrierError)):
+        raise error
+    return [each for each in outcomes if isinstance(each, Losses)]
+
+
+def _caller() -> str:
+    """The innermost line outside PyTorch and this file."""
+    ours = (str(Path(torch.__file__).parent), __file__)
+    frame = next(each for each in reversed(traceback.extract_stack()) if not each.filename.startswith(ours))
+    return f"{frame.filename}, line {frame.lineno},"
+
+
+class _Reads(TorchDispatchMode):
+    """Operators whose result, or its shape, a GPU would have to send back."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.places: list[str] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
+        if op is torch.ops.aten.index.Tensor:  # only a mask makes its shape depend on values
+            waits = {index.dtype for index in args[1] if index is not None} & {torch.bool}
+        if waits:
+            self.places.append(_caller())
+        return op(*args, **(kwargs or {}))
+
+
+class _Copies(TorchFunctionMode):
+    """On a CPU these are no operators at all."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.places: list[str] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (Tensor.cpu, Tensor.numpy, Tensor.tolist):
+            self.places.append(_caller())
+        return function(*args, **(kwargs or {}))
+
+
+def _problems_of_resuming(config: Config) -> Iterator[str]:
+    """A short run is trained whole, and again from inside each stage and from each task's end."""
+    checkpoints: list[Checkpoint] = []
+    with TemporaryDirectory() as scratch:
+        config.run.dir = f"{scratch}/whole"
+        run(deepcopy(config), ALONE, on_save=checkpoints.append)
+        whole = checkpoints.pop()["model"]
+        for checkpoint in (
+            each for each in checkpoints if not each["progress"] or each["progress"]["step"] == 1
+        ):
+            config.run.dir = shutil.copytree(f"{scratch}/whole", f"{scratch}/resumed", dirs_exist_ok=True)
+            shutil.rmtree(Path(config.run.dir) / CHECKPOINTS)
+            (Path(config.run.dir) / CHECKPOINTS).mkdir()
+            RunFolder(config.run.dir).write_checkpoint(checkpoint)
+            done = len(checkpoint["history"])
+            where = f"Resumed {f'inside task {done + 1}' if checkpoint['progress'] else f'after task {done}'}"
+            remedy = "Keep all state in modules, parameters and buffers, and let grow and finish use no data."
+            try:
+                run(deepcopy(config), ALONE)
+            except Exception as error:
+                reason = " ".join(str(error).split())
+                yield f"{where}, the run fails ({type(error).__name__}: {reason}). {remedy}"
+                return
+            resumed = finished_checkpoint(config.run.dir)["model"]
+            if names := [name for name in whole if not agree(whole[name], resumed.get(name))]:
+                yield f"{where}, the run ends with another {names[0]} than an unbroken one. {remedy}"
+                return

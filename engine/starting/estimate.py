@@ -1,0 +1,188 @@
+"""`cpns train --plan`: a run's tasks, stages and steps, with its time and memory from a few timed steps."""
+
+import resource
+import sys
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from cpns.configs.schema import Config
+from cpns.engine.evaluation.features import FeatureReader
+from cpns.engine.memory.exemplars import quota
+from cpns.engine.methods.base import Method, Stage
+from cpns.engine.methods.build import grow, make_method
+from cpns.engine.runtime.choices import resolve_runtime
+from cpns.engine.runtime.ranks import join_ranks
+from cpns.engine.runtime.runtime import Runtime
+from cpns.engine.training.bank import FeatureBank
+from cpns.engine.training.data import as_the_model_reads, make_loader, make_scenario
+from cpns.engine.training.forecast import StageWork, planned_work
+from cpns.engine.training.preprocessing import settle_preprocessing
+from cpns.engine.training.stage_loop import run_stage
+from cpns.engine.training.step import TrainStep
+from cpns.engine.training.workload import check_bank_size, check_batches, check_memory
+from cpns.pipelines.augment.policy import make_policy
+from cpns.pipelines.index import ImageSet
+from cpns.pipelines.loaders.base import Loader
+from cpns.pipelines.loaders.choice import choose_loader
+from cpns.pipelines.plan import StagePlan
+from cpns.pipelines.scenario import Scenario, Task
+
+# Steps to pass over and steps to time. A GPU captures its step within the first, and works 16 steps ahead.
+_STEPS = {"cpu": (3, 12), "cuda": (32, 32)}
+
+
+@dataclass(frozen=True)
+class Estimate:
+    tasks: list[tuple[Task, list[tuple[StageWork, float]], float]]  # with seconds: by stage, and besides
+    start_seconds: float  # compiling, and loading images that stay in memory
+    peak_bytes: int
+    device: str
+
+
+def estimate_run(config: Config) -> Estimate:
+    """The first, the second and the last task are timed. Between those two, a step's cost grows in a line."""
+    settle_preprocessing(config)
+    with join_ranks(config.runtime.device) as ranks:
+        method = make_method(config)
+        scenario = as_the_model_reads(make_scenario(config, ranks, is_new=True), config)
+        check_memory(config, method, scenario)
+        check_batches(config, scenario, ranks.world_size)
+        work, first = planned_work(config, scenario), config.run.start_after if config.run.start_from else 0
+        steps = sum(stage.steps for task in work[first:] for stage in task)
+        runtime = resolve_runtime(config, ranks, lambda: steps, method.capturable)
+        check_bank_size(config, scenario, runtime)
+        name, _ = choose_loader(config.data.loader, make_policy(config), scenario.train, ranks.device)
+        with closing(make_loader(name, config, ranks)) as loader:
+            timer = _Timer(config, scenario, method, runtime, loader)
+            rates = timer.rates(work)
+    last = len(work) - 1
+
+    def rate(task: int, column: int) -> float:
+        ends = [0] if task == 0 else [1, last]
+        return float(np.interp(task, ends, [rates[end][column] for end in ends]))
+
+    tasks = []
+    for task, stages in zip(scenario.tasks[first:], work[first:], strict=True):
+        timed = [(stage, stage.rows * rate(task.index, 1 + at)) for at, stage in enumerate(stages)]
+        tasks.append((task, timed, rate(task.index, 0)))
+    if ranks.device.type == "cuda":
+        peak = torch.cuda.max_memory_reserved()
+    else:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    start = timer.loading + runtime.clock.read()["compile"]
+    return Estimate(tasks, start, peak + timer.features_bytes, runtime.summary()["device"])
+
+
+@dataclass
+class _Timer:
+    config: Config
+    scenario: Scenario
+    method: Method
+    runtime: Runtime
+    loader: Loader
+    loading: float = 0
+    features_bytes: int = 0
+
+    def __post_init__(self) -> None:
+        self._read = FeatureReader(self.loader, self.runtime, self.config.eval.batch_size)
+
+    def after_step(self, *_: object) -> None:
+        """In a monitor's place. An untrained model's losses mean nothing, so none is read."""
+
+    def rates(self, work: list[list[StageWork]]) -> dict[int, list[float]]:
+        """By task: its seconds outside the stages, and then each stage's seconds for an image."""
+        rates = {}
+        for task in self.scenario.tasks:
+            grow(self.method, task, self.config.seed)
+            self.runtime.place(self.method)
+            if task.index == 0:
+                for images in self.scenario.splits.values():
+                    self.loading += self._seconds(lambda: self._features(images, 1, 1))  # noqa: B023
+            stages = self.method.stages(task)
+            if is_timed := task.index in (0, 1, len(work) - 1):
+                pairs = zip(stages, work[task.index], strict=True)
+                rates[task.index] = [self._stage(stage, task, planned) for stage, planned in pairs]
+            self.method.finish(task)
+            if is_timed:
+                self.runtime.place(self.method.eval())
+                rates[task.index].insert(0, self._besides(task))
+        return rates
+
+    def _stage(self, stage: Stage, task: Task, planned: StageWork) -> float:
+        config, runtime, (skipped, timed) = self.config, self.runtime, _STEPS[self.runtime.device.type]
+        size = min(config.train.batch_size, max(planned.images, 2 * runtime.ranks.world_size))
+        ids = np.resize(np.random.default_rng(0).permutation(self.scenario.new_ids(task)), 4 * size)
+        bank, renewing = None, 0.0
+        if config.bank.views and stage.frozen:
+            started, position = self._now(), {"seed": config.seed, "task": task.index}
+            bank = FeatureBank(config.bank, self._read, stage.frozen, self.scenario.train, ids, **position)
+            epochs = max(1, planned.rows / max(1, planned.images))
+            views_an_epoch = 1 / config.bank.renew_every + config.bank.views / epochs
+            renewing = (self._now() - started) / (config.bank.views * len(ids)) * views_an_epoch
+            self.features_bytes = bank.features.nbytes * planned.images // len(ids)
+        # One epoch, so that the bank is not renewed and every batch is full.
+        plan = StagePlan(
+            np.resize(ids, 2 * (skipped + timed) * size),
+            **{"seed": config.seed, "task": task.index, "stage": 0, "epochs": 1, "views": stage.views},
+            batch_size=size,
+            ranks=runtime.ranks.world_size,
+        )
+        step = TrainStep(
+            self.method,
+            stage,
+            task,
+            runtime,
+            batch_size=config.train.batch_size,
+            clip_norm=config.train.clip_norm,
+            banked=bool(bank),
+        )
+        parts: dict[str, Any] = {"loader": self.loader, "images": self.scenario.train, "monitor": self}
+        with (
+            closing(step),
+            closing(run_stage(stage, step, plan, 0, runtime=runtime, bank=bank, **parts)) as steps,
+        ):
+            list(islice(steps, skipped))
+            return self._seconds(lambda: list(islice(steps, timed))) / (timed * size) + renewing
+
+    def _besides(self, task: Task) -> float:
+        """Herding and evaluation. New images pass through every extractor, and others through the newest."""
+        scenario, extractors = self.scenario, len(self.method.classifier().extractors)
+        count = 3 * self.config.eval.batch_size * self.runtime.ranks.world_size
+        every, newest = (
+            self._seconds(lambda: self._features(scenario.train, count, used)) / count  # noqa: B023
+            for used in (extractors, 1)
+        )
+        old = int((scenario.test.labels < task.num_old).sum())
+        new = len(scenario.test_ids(task)) - old
+        if self.method.keeps_exemplars:
+            new += len(scenario.new_ids(task))
+            old += min(
+                quota(self.config.memory, task.num_seen) * task.num_old,
+                int((scenario.train.labels < task.num_old).sum()),
+            )
+        width = sum(extractor.width for extractor in self.method.classifier().extractors)
+        self.features_bytes = max(
+            self.features_bytes, (new + old) * width * (4 + self.runtime.dtype.itemsize)
+        )
+        return new * every + old * newest
+
+    def _features(self, images: ImageSet, count: int, extractors: int) -> None:
+        self._read(
+            list(self.method.classifier().extractors)[-extractors:], images, np.arange(count) % len(images)
+        )
+
+    def _now(self) -> float:
+        self.runtime.clock.read()  # which waits for a GPU
+        return time.perf_counter()
+
+    def _seconds(self, work: Callable[[], object]) -> float:
+        started = self._now()
+        work()
+        return self._now() - started

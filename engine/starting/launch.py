@@ -1,0 +1,61 @@
+"""Starts a run from its settings, or from its folder."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from cpns.configs.compose import by_key
+from cpns.configs.errors import UserError
+from cpns.configs.fields import Role, flatten
+from cpns.configs.schema import Config, keys_where
+from cpns.configs.stored import restore_config
+from cpns.engine.runtime.ranks import join_ranks
+from cpns.engine.starting.extension import extend
+from cpns.engine.storage.run_folder import RunFolder
+from cpns.engine.training.progress import log_time
+from cpns.engine.training.run import run
+
+log = logging.getLogger("cpns")
+
+
+def start_run(config: Config) -> dict[str, Any]:
+    """Returns what `results.json` then holds."""
+    if config.data.root:  # so that the run can be resumed from any working folder
+        config.data.root = str(Path(config.data.root).expanduser().absolute())
+    with join_ranks(config.runtime.device) as ranks:
+        results = run(config, ranks)
+    summary = "Last %.2f, Avg %.2f, forgetting %.2f. The run is in %s"
+    log.info(summary, results["last"], results["avg"], results["forgetting"], config.run.dir)
+    log_time(results)
+    return results
+
+
+def resume_run(folder: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    may_change = (keys_where(role=Role.COMPUTING) | keys_where(role=Role.WATCHING)) - {"run.dir"}
+    record = RunFolder(folder)
+    stored = record.read_config()
+    config = restore_config(stored, overrides)
+    then, now = (flatten(asdict(each)) for each in (restore_config(stored), config))
+    for key in (key for key in by_key(overrides).keys() - may_change if then.get(key) != now.get(key)):
+        raise UserError(
+            f"{key} cannot change inside a run. These can: runtime, runtime.*, "
+            f"{', '.join(sorted(key for key in may_change if '.' in key and not key.startswith('runtime')))}."
+        )
+    config.run.dir = str(record.path)
+    if not config.run.source:
+        if not config.run.start_from and _inherited_tasks(record):
+            raise UserError(f"`cpns add` began {folder} from another run. Name that one with run.source=RUN.")
+        return start_run(config)
+    try:
+        return extend(config)
+    except UserError as error:
+        if not RunFolder(config.run.source).kept_images.exists():
+            error.add_note("That is the run that `cpns add` began from. If it has moved, set run.source=RUN.")
+        raise
+
+
+def _inherited_tasks(folder: RunFolder) -> int:
+    checkpoint = folder.read_checkpoint()
+    return checkpoint["inherited_tasks"] if checkpoint else 0

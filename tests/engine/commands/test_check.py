@@ -1,0 +1,33 @@
+"""`cpns check` passes our methods, and names each fault of a faulty one."""
+
+import re
+
+import pytest
+
+from cpns.engine import api
+from support import PAIRS, TINY
+
+
+@pytest.mark.parametrize(
+    ("method", "plugin"),
+    [pytest.param(*pair, marks=[pytest.mark.slow] * (pair != ("tagfex", "cpns"))) for pair in PAIRS],
+)
+def test_our_own_methods_pass(method, plugin):
+    assert api.check(*TINY, f"method={method}", f"plugin={plugin}") == []
+
+
+@pytest.mark.parametrize(
+    ("name", "problems"),
+    [
+        ("OwnMean", ["'size' is another on 2 ranks"]),
+        ("OwnRows", ["'likeness' is another on 2 ranks"]),
+        ("Selects", [r"faulty_methods.py, line \d+, reads a value"]),
+        ("Reads", [r"faulty_methods.py, line \d+, reads a value"]),
+        ("Declares", []),
+        ("Counts", ["Resumed inside task 1, the run ends with another"]),
+        ("Idle", ["spare.weight is in a Group"]),
+    ],
+)
+def test_each_fault_is_named_and_no_other(name, problems):
+    found = api.check(*TINY, "method=finetune", "plugin=custom", f"plugin._target_=faulty_methods.{name}")
+    assert len(found) == len(problems) and all(map(re.search, problems, found)), found
