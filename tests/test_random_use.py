@@ -50,10 +50,6 @@ ODD = [
 LEFT_ALONE = ("train.max_steps", "runtime.compile", "data.dataset", "run.dir")
 
 
-def seeds(fast, slow):
-    return [*range(fast), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(fast, slow))]
-
-
 def assert_trained_or_refused(status, run, message, causes):
     if status == 0:
         assert results_of(run)["finished"] and math.isfinite(results_of(run)["avg"])
@@ -62,7 +58,8 @@ def assert_trained_or_refused(status, run, message, causes):
         assert status == 1 and len(lines) <= 8 and any(cause in message for cause in causes), message
 
 
-@pytest.mark.parametrize("seed", seeds(15, 250))
+@pytest.mark.sampled(50)
+@pytest.mark.parametrize("seed", range(250))
 def test_random_settings(tmp_path, monkeypatch, capsys, seed):
     monkeypatch.chdir(tmp_path)
     draw = random.Random(seed)
@@ -117,7 +114,8 @@ def grow_tree(draw, folder, depth):
         (folder / "link").symlink_to(draw.choice([".", "..", "nowhere"]))
 
 
-@pytest.mark.parametrize("seed", seeds(15, 100))
+@pytest.mark.sampled(25)
+@pytest.mark.parametrize("seed", range(100))
 def test_random_folder_trees(tmp_path, capsys, seed):
     draw = random.Random(seed)
     grow_tree(draw, tmp_path / "data", draw.choice([1, 1, 1, 2, 2, 3]))

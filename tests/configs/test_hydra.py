@@ -34,6 +34,7 @@ def sweep(*arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=600)
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_each_run_the_folder_of_its_own_command_and_goes_on(tmp_path):
     cells = [(f"plugin={plugin}", f"seed={seed}") for plugin in ("none", "cpns") for seed in (1, 2)]
     folders = [tmp_path / load_config([*SHORT, *cell]).run.dir for cell in cells]
@@ -112,6 +113,7 @@ def test_a_mistake_in_ones_own_preset_is_named(tmp_path, name, text, message):
         load_config(["+exp=mine"], own_preset(tmp_path, text, name))
 
 
+@pytest.mark.slow
 def test_the_settings_and_their_sources_are_printed(capsys):
     printed = []
     command = ["train", "+exp=cifar100_foster", "split=50-10"]

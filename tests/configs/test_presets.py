@@ -115,7 +115,7 @@ def test_our_recipe_keeps_the_benchmark_and_the_model_of_ders():
 
 
 def test_every_other_pair_is_refused_with_the_valid_ones():
-    assert len(PAIRS) == 19
+    assert len(PAIRS) == 20
     with pytest.raises(UserError, match="plugin=cpns does not go with method=icarl"):
         preset("cifar100", "icarl", "cpns")
     for method, plugin in set(product(components("method"), hosts())) - set(PAIRS):

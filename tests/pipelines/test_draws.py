@@ -101,5 +101,5 @@ def test_crop_boxes_are_distributed_as_torchvisions(shape, min_area):
     ],
 )
 def test_a_bad_setting_is_named(name, value):
-    with pytest.raises(UserError, match=f"setting {name} is"):
+    with pytest.raises(UserError, match=f"augment.{name} is"):
         replace(STRONG, **{name: value})

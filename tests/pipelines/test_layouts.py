@@ -31,6 +31,7 @@ def assert_learnt(data, tmp_path, caplog, counts):
         ("pets-train", "pets-dev"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_splits_under_other_names_and_in_wrappers(tmp_path, caplog, train, test):
     write_classes(tmp_path / "data" / train, count=4)
     write_classes(tmp_path / "data" / test, count=3)

@@ -42,6 +42,7 @@ def trained_on(monkeypatch):
 
 @pytest.mark.parametrize("loader", ["resident", "torchvision", "dali"])
 @pytest.mark.parametrize("kind", ["clear", "twelve bits"])
+@pytest.mark.sampled(4)
 def test_every_loader_trains_on_what_predict_sees(tmp_path, trained_on, caplog, loader, kind):
     if loader == "dali":
         pytest.importorskip("nvidia.dali")
@@ -83,6 +84,7 @@ def test_benchmarks_and_released_models_drop_transparency_as_they_did(tmp_path):
         assert levels(model, model.preprocess(stripe((0, 0, 0)))).max() == 0
 
 
+@pytest.mark.slow
 def test_the_export_says_how_to_read_a_picture(tmp_path):
     onnx = pytest.importorskip("onnx")
     assert learn(write_classes(tmp_path / "data"), tmp_path / "run", "data.bit_depth=10") == 0
@@ -129,6 +131,7 @@ def odd_metadata(folder):
 
 
 @pytest.mark.parametrize("settings", [("data.workers=1",), ("data.loader=dali",)])
+@pytest.mark.sampled(2)
 def test_metadata_never_costs_a_picture(tmp_path, capsys, settings):
     if "data.loader=dali" in settings:
         pytest.importorskip("nvidia.dali")
@@ -149,6 +152,7 @@ def test_predict_names_a_bad_file_once(tmp_path, capsys):
     assert capsys.readouterr().err.count(str(path)) == 1
 
 
+@pytest.mark.slow
 def test_importing_and_loading_change_no_setting_of_the_program(tmp_path):
     run = shutil.copytree(ROOT / "tests/fixtures/v1/tagfex-cpns", tmp_path / "run")
     program = """

@@ -76,7 +76,7 @@ def test_validation_images_come_out_of_the_training_set():
 
 
 def test_a_task_without_test_images_is_refused():
-    with pytest.raises(UserError, match=r"Task 2 \('c2'\)"):
+    with pytest.raises(UserError, match=r"Task 2 \(c2\)"):
         build_scenario(
             Dataset(names(3), images([0, 1, 2]), images([0])), [0, 1, 2], split_into_tasks(3, 2, 1)
         )

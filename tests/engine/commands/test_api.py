@@ -33,6 +33,7 @@ def run(tmp_path_factory):
 @pytest.mark.parametrize(
     "settings", [("method=foster", "runtime.precision=bf16"), ("method=icarl",), ("method=bic",)]
 )
+@pytest.mark.sampled(3)
 def test_eval_gives_the_runs_own_figures_for_every_task_and_rule(tmp_path, settings):
     results = api.train(
         *TINY, *ON_CPU, "plugin=none", *settings, f"run.dir={tmp_path}", "run.keep_tasks=true"
@@ -72,6 +73,7 @@ def test_eval_of_a_folder_counts_what_predict_answers_and_names_unknown_classes(
     assert all(str(path) in message for path in bad)
 
 
+@pytest.mark.slow
 def test_a_tasks_model_is_that_of_a_run_which_stopped_there(run, tmp_path, capsys):
     onnxruntime = pytest.importorskip("onnxruntime")
     short, images = tmp_path / "short", torch.randn(2, 3, 16, 16)
@@ -122,6 +124,7 @@ def test_the_functions_return_results_raise_errors_and_leave_the_process_as_it_w
 
 
 @pytest.mark.parametrize("settings", [(), ("method=der", "bank.views=2"), ("method=bic", "plugin=none")])
+@pytest.mark.sampled(3)
 def test_the_plan_writes_nothing_and_counts_the_steps_that_the_run_takes(tmp_path, capsys, settings):
     arguments = ("train", *TINY, *ON_CPU, "train.max_steps=null", "train.epoch_scale=0.05", *settings)
     arguments += ("train.batch_size=100", f"run.dir={tmp_path / 'run'}")

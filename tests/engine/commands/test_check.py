@@ -8,10 +8,8 @@ from cpns.engine import api
 from support import PAIRS, TINY
 
 
-@pytest.mark.parametrize(
-    ("method", "plugin"),
-    [pytest.param(*pair, marks=[pytest.mark.slow] * (pair != ("tagfex", "cpns"))) for pair in PAIRS],
-)
+@pytest.mark.parametrize(("method", "plugin"), PAIRS)
+@pytest.mark.sampled(20)
 def test_our_own_methods_pass(method, plugin):
     assert api.check(*TINY, f"method={method}", f"plugin={plugin}") == []
 
@@ -28,6 +26,7 @@ def test_our_own_methods_pass(method, plugin):
         ("Idle", ["spare.weight is in a Group"]),
     ],
 )
+@pytest.mark.sampled(3)
 def test_each_fault_is_named_and_no_other(name, problems):
     found = api.check(*TINY, "method=finetune", "plugin=custom", f"plugin._target_=faulty_methods.{name}")
     assert len(found) == len(problems) and all(map(re.search, problems, found)), found

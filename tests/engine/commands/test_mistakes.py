@@ -55,6 +55,7 @@ def test_a_bad_value_is_refused_by_name(tmp_path, monkeypatch, capsys, setting):
         ("+exp=demo plugin.staged=false plugin.intra_epochs=2", "plugin.intra_epochs"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_setting_that_will_not_act_is_named(caplog, settings, named):
     assert command("train", settings.split()[0], "--config") == 0 and not caplog.text
     assert command("train", *settings.split(), "--config") == 0
@@ -81,6 +82,7 @@ def test_the_old_launchers_argument_points_to_torchrun(capsys):
     assert "torchrun" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_tilde_is_the_home_folder_in_every_command(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(write_classes(tmp_path / "photos"))
@@ -130,12 +132,14 @@ def in_a_process(*arguments, before="", **options):
     return subprocess.run(arguments, stderr=subprocess.PIPE, text=True, **options)
 
 
+@pytest.mark.slow
 def test_a_full_disk_under_predict(tmp_path):
     with open("/dev/full", "w") as full:
         done = in_a_process("predict", STORED, save(noise(0), tmp_path / "a.png"), stdout=full)
     assert done.returncode == 1 and done.stderr.count("\n") == 1 and "No space" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_full_disk_under_tensorboard(tmp_path):
     before = """
 from tensorboard.summary.writer.record_writer import RecordWriter

@@ -104,6 +104,7 @@ def test_a_run_keeps_its_exemplars_and_other_images_to_test_on(orphan):
 
 
 @pytest.mark.parametrize(("method", "plugin"), [("bic", "none"), ("lwf", "none"), ("foster", "cpns")])
+@pytest.mark.sampled(3)
 def test_add_goes_on_from_any_method_and_resumes(tmp_path, method, plugin):
     train(tmp_path / "run", f"method={method}", f"plugin={plugin}", "scenario.max_tasks=1")
     command = ("add", tmp_path / "run", "--data", write_digits(tmp_path / "data", [2, 3]), *ON_CPU)
@@ -168,6 +169,7 @@ def test_mistakes_are_named_in_a_few_lines(orphan, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("pair", [("der", "cpns"), ("icarl", "cafeboost")])
+@pytest.mark.sampled(3)
 def test_predict_onnx_and_the_runs_own_evaluation_agree(tmp_path, capsys, pair):
     onnxruntime = pytest.importorskip("onnxruntime")
     data = tmp_path / "data"

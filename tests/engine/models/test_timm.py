@@ -56,6 +56,7 @@ def train_predict_export(data, run, name, size, export):
 
 
 @pytest.mark.parametrize("name", ["test_efficientnet", "vit_tiny_patch16_224"])
+@pytest.mark.sampled(2)
 def test_a_convolutional_network_and_a_vit_train_at_another_size(data, tmp_path, name):
     train_predict_export(data, tmp_path / "run", name, 48, export=False)
 
@@ -78,6 +79,7 @@ def test_a_size_that_a_backbone_cannot_take_is_named(data, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("settings", "mean"), [((), HALF), (("augment.mean=[0.485,0.456,0.406]",), [0.485, 0.456, 0.406])]
 )
+@pytest.mark.sampled(2)
 def test_a_backbone_brings_its_mean_unless_the_user_does(data, tmp_path, hub, settings, mean):
     assert (
         learn(data, tmp_path / "run", "model.backbone=timm/test_vit", "data.image_size=160", *settings) == 0
@@ -86,6 +88,7 @@ def test_a_backbone_brings_its_mean_unless_the_user_does(data, tmp_path, hub, se
     assert (list(policy.mean), list(policy.std)) == (mean, HALF)
 
 
+@pytest.mark.slow
 def test_a_run_that_began_with_another_mean_keeps_it(data, tmp_path, hub):
     run, settings = tmp_path / "run", ("model.backbone=timm/test_vit", "data.image_size=160")
     assert learn(data, run, *settings, "scenario.max_tasks=1") == 0
@@ -97,6 +100,7 @@ def test_a_run_that_began_with_another_mean_keeps_it(data, tmp_path, hub):
     assert load(run).policy.mean == (0.485, 0.456, 0.406)
 
 
+@pytest.mark.slow
 def test_an_extractor_made_after_a_resume_is_pretrained(data, tmp_path, hub, monkeypatch):
     real = Der.grow
 

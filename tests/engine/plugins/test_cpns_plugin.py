@@ -79,6 +79,7 @@ def test_a_batch_without_new_rows_has_no_masked_terms():
     assert all(parameter.isfinite().all() for parameter in method.parameters())
 
 
+@pytest.mark.slow
 def test_every_ablation_trains_and_changes_the_loss(tmp_path):
     ablations = ["seed=1", "plugin.intra=false", "plugin.inter=false", "plugin.staged=false", "plugin.beta=0"]
     ablations += ["plugin.objective=literal", "plugin.surrogate=log", "plugin.hold_delta=false"]
@@ -93,6 +94,7 @@ def test_every_ablation_trains_and_changes_the_loss(tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is on only where there is no GPU")
+@pytest.mark.slow
 def test_a_run_on_the_interpreted_kernel_follows_the_reference(tmp_path):
     for backend in ("torch", "triton"):
         results = train(

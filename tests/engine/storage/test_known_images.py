@@ -48,6 +48,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("tasks", [1, 2], ids=["finished", "going on"])
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.sampled(5)
 def test_other_images_are_refused_by_class_and_nothing_is_written(data, tmp_path, capsys, change, tasks):
     (run, (apply, named)) = tmp_path / "run", CHANGES[change]
     assert learn(data, run, "scenario.max_tasks=1") == 0
@@ -93,6 +94,7 @@ def test_all_unreadable_files_are_named_before_anything_is_written(tmp_path, cap
 @pytest.mark.parametrize("remedy", [os.remove, lambda path: save(noise(path.name), path)], ids=["rm", "new"])
 @pytest.mark.parametrize("moment", ["stopped", "training"])
 @pytest.mark.parametrize("validation", [0, 0.3])
+@pytest.mark.sampled(7)
 def test_following_the_advice_keeps_the_run_its_split_and_its_exemplars(
     tmp_path, monkeypatch, capsys, remedy, moment, validation
 ):

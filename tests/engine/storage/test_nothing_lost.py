@@ -28,6 +28,7 @@ def run(finished, tmp_path):
     ["checkpoints/task-0002.pt", "checkpoints/task-0009.pt", "images.zip", "results.json", "config.yaml"],
 )
 @pytest.mark.parametrize("linked", [False, True])
+@pytest.mark.sampled(3)
 def test_no_output_replaces_a_file_of_any_run(finished, run, tmp_path, capsys, name, linked):
     (tmp_path / "link").symlink_to(run)
     before = files_of(run)

@@ -54,6 +54,7 @@ def resume_from(checkpoint, folder, *overrides, ranks=CPU):
 
 
 @pytest.mark.parametrize(("method", "plugin"), PAIRS)
+@pytest.mark.sampled(4)
 def test_every_pair_trains_three_tasks_and_resumes_inside_each_stage(tmp_path, method, plugin):
     overrides = (f"method={method}", f"plugin={plugin}", "run.keep_images=false")
     checkpoints = train_keeping_every_step(tmp_path / "whole", *overrides)
@@ -76,6 +77,7 @@ def test_every_pair_trains_three_tasks_and_resumes_inside_each_stage(tmp_path, m
         ("runtime.steps_ahead=3", "train.batch_size=200", "train.max_steps=4", "bank.views=2"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_a_run_resumes_from_any_step(tmp_path, overrides):
     overrides = (*overrides, "scenario.max_tasks=2", "run.keep_images=false")
     for index, checkpoint in enumerate(train_keeping_every_step(tmp_path / "whole", *overrides)):
@@ -205,6 +207,7 @@ def assert_kills_change_nothing(folder, ranks, settings, moments, seed):
     assert len(os.listdir(folder / "killed/checkpoints")) == 1
 
 
+@pytest.mark.slow
 def test_a_run_killed_in_a_stage_and_while_writing(tmp_path):
     assert_kills_change_nothing(tmp_path, 1, ["method=foster"], ["compression", "write"], seed=0)
 

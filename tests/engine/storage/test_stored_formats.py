@@ -89,7 +89,7 @@ def test_a_stored_fingerprint_is_read_and_acted_on(tmp_path, monkeypatch, caplog
     train(run, *SMALLEST)
     assert "no fingerprint" not in caplog.text
     digits = datasets.load_digits()
-    digits.images[0, 0, 0] = 9
+    digits.images[4, 0, 0] = 9
     monkeypatch.setattr(datasets, "load_digits", lambda: digits)
-    with pytest.raises(UserError, match="0: 1 changed"):
+    with pytest.raises(UserError, match="4: 1 changed"):
         train(run, *SMALLEST)

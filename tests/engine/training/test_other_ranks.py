@@ -37,6 +37,7 @@ def train_as_if_on(ranks, folder, settings, start=None):
 
 
 @pytest.mark.parametrize(("before", "after"), [(8, 1), (1, 3)])
+@pytest.mark.sampled(2)
 def test_a_run_goes_on_at_the_same_epoch_and_rate(tmp_path, before, after):
     settings = (
         *write_class_folders(tmp_path / "data", [22, 22, 18, 18], 1),

@@ -34,7 +34,7 @@ def unbroken(tmp_path_factory):
     return folder
 
 
-def test_a_run_leaves_its_results_settings_events_and_two_checkpoints(unbroken):
+def test_a_run_leaves_its_results_settings_events_and_one_checkpoint(unbroken):
     results = results_of(unbroken)
     assert (results["version"], results["finished"], results["rule"]) == (1, True, "head")
     assert results["classes"] == [str(digit) for digit in np.random.RandomState(1993).permutation(10)[:6]]
@@ -43,7 +43,7 @@ def test_a_run_leaves_its_results_settings_events_and_two_checkpoints(unbroken):
     assert results["runtime"]["versions"]["torch"] in torch.__version__
     assert logged(unbroken)["accuracy/head"] == pytest.approx(results["accuracy"])
     assert "batch_size: 16" in (unbroken / "config.yaml").read_text()
-    assert sorted(os.listdir(unbroken / "checkpoints")) == ["task-0002_step-000000009.pt", "task-0003.pt"]
+    assert sorted(os.listdir(unbroken / "checkpoints")) == ["task-0003.pt"]
 
 
 def test_the_reported_accuracies_are_those_of_the_saved_model(tmp_path):

@@ -23,10 +23,8 @@ def source(tmp_path_factory):
     return trained
 
 
-@pytest.mark.parametrize(
-    ("method", "plugin"),
-    [pytest.param(*pair, marks=[pytest.mark.slow] * (index % 6 > 0)) for index, pair in enumerate(PAIRS)],
-)
+@pytest.mark.parametrize(("method", "plugin"), PAIRS)
+@pytest.mark.sampled(12)
 def test_where_nothing_differs_the_result_is_the_unbroken_runs(source, tmp_path, method, plugin):
     settings = (f"method={method}", f"plugin={plugin}", "scenario.max_tasks=3", "memory.total=18")
     whole = source(*settings)
@@ -50,6 +48,7 @@ def test_where_nothing_differs_the_result_is_the_unbroken_runs(source, tmp_path,
         (("method=lucir", "plugin=none"), ("method=lucir", "plugin=geodl")),
     ],
 )
+@pytest.mark.sampled(4)
 def test_a_shared_first_task_gives_what_the_new_settings_give_alone(source, tmp_path, then, now):
     before = files_of(first := source(*then))
     train(tmp_path / "shared", *QUICK, *now, f"run.start_from={first}")
@@ -94,6 +93,7 @@ def test_another_family_takes_the_very_weights(source, tmp_path):
         (DER, (*DER, "run.start_after=7"), "no task 7"),
     ],
 )
+@pytest.mark.sampled(4)
 def test_settings_that_would_have_changed_those_tasks_are_named(source, tmp_path, then, now, named):
     with pytest.raises(UserError, match=named):
         train(tmp_path / "run", *QUICK, *now, f"run.start_from={source(*then)}")

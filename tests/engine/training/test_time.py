@@ -82,7 +82,10 @@ def test_without_a_terminal_the_log_has_progress_lines_and_ends_with_the_time(tm
 def test_the_time_left_weighs_later_stages_by_their_work_and_leaves_out_compiling(monkeypatch, caplog):
     now = [0]
     monkeypatch.setattr(progress, "monotonic", lambda: now[0])
-    work = [[StageWork("train", 100, 3)], [StageWork("intra", 100, 4), StageWork("joint", 200, 4)]]
+    work = [
+        [StageWork("train", 0, 100, 0, 3)],
+        [StageWork("intra", 0, 100, 0, 4), StageWork("joint", 0, 200, 0, 4)],
+    ]
     log = progress.ProgressLog(lambda: work, Mock(read=lambda: {"compile": 30}))
     log.after_step(0, 0, 0, 0.0)
     now[0] = 90
