@@ -91,6 +91,17 @@ published:
     when: {plugin: [cscct], dataset: *large}
     set: {train: {first: {lr: 0.02}, later: {lr: 0.02}}}
 
+  # RanPAC's benchmark without its adapters. Its code scales pixels to [0, 1] and does not normalise them.
+  frozen:
+    when: {method: [ncm, ridge, ranpac]}
+    set:
+      model: {backbone: timm/vit_base_patch16_224.augreg_in21k}
+      data: {image_size: 224}
+      augment: {crop: resized, mean: [0, 0, 0], std: [1, 1, 1]}
+  ranpac:
+    when: {method: [ranpac]}
+    set: {method: {columns: 10000}}
+
 # Our shorter presets shorten the stages of CPNS too.
 brief:
   cpns: {when: {plugin: [cpns]}, set: {plugin: {intra_epochs: 3, projector: {epochs: 1}}}}

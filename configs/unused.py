@@ -20,6 +20,14 @@ def warn_of_unused(config: Config, given: Collection[str]) -> None:
             _warn_of_late_milestones(prefix, section)
     if not getattr(components("method").get(config.method.name), "keeps_exemplars", True):
         reasons["memory"] = f"method={config.method.name} keeps no exemplars"
+    if getattr(components("method").get(config.method.name), "keeps_features", False):
+        views = (
+            f"augment.{name}" for name in ("flip", "brightness", "strong", "min_area", "padding", "fill")
+        )
+        reasons |= dict.fromkeys(
+            ("train", "eval.every", *views), f"method={config.method.name} takes no step"
+        )
+        reasons |= dict.fromkeys(("run.keep_images", "run.held_out_per_class"), "this run stores no picture")
     if not getattr(components("dataset").get(config.data.dataset), "reads_files", True):
         reasons["data.root"] = f"{config.data.dataset} reads no files"
     for key in given:

@@ -4,21 +4,21 @@
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from cpns.configs.compose import load_config
 from cpns.configs.errors import UserError
+from cpns.engine.inference import editing, scoring
 from cpns.engine.inference import export as exporting
-from cpns.engine.inference import scoring
 from cpns.engine.inference.predict import predictions
 from cpns.engine.runtime.process import leaving_no_trace
 from cpns.engine.starting.checking import SMALL_RUN, check_method
 from cpns.engine.starting.extension import extend, extension_config
 from cpns.engine.starting.launch import resume_run, start_run
 
-__all__ = ["UserError", "add", "check", "evaluate", "export", "predict", "resume", "train"]
+__all__ = ["UserError", "add", "check", "edit", "evaluate", "export", "predict", "resume", "train"]
 _Path = str | os.PathLike[str]
 
 
@@ -40,8 +40,21 @@ def resume(run: _Path, *settings: str) -> dict[str, Any]:
 
 @leaving_no_trace()
 def add(run: _Path, data: _Path, out: _Path, *settings: str) -> dict[str, Any]:
-    """Returns the contents of the new `results.json`, and under `held_out` each task's test images."""
-    return extend(extension_config(_path(run), _path(data), _path(out), settings))
+    """Returns the contents of the new `results.json`, and under `held_out` each task's test images.
+
+    For a run on a frozen backbone, `by_class` has each class's `label`, `held_out`, `before` and `after`.
+    """
+    return extend(*extension_config(_path(run), _path(data), _path(out), settings))
+
+
+@leaving_no_trace()
+def edit(
+    run: _Path, out: _Path, *, remove: str | Iterable[str] = (), rename: Mapping[str, str] | None = None
+) -> dict[str, Any]:
+    """Returns the contents of the new `results.json`, and `by_class` as `add` does."""
+    return editing.edit(
+        _path(run), _path(out), [remove] if isinstance(remove, str) else [*remove], rename or {}
+    )
 
 
 @leaving_no_trace()
@@ -61,16 +74,19 @@ def predict(
     top: int = 5,
     batch_size: int = 32,
     device: str = "auto",
+    reject: bool = False,
 ) -> list[dict[str, Any]]:
     """For each image, what `cpns predict --json` prints. One that cannot be read has `path` and `error`."""
     paths = [images] if isinstance(images, str | os.PathLike) else images
-    return list(predictions(_path(run), list(map(_path, paths)), task, top, batch_size, device))
+    return list(predictions(_path(run), list(map(_path, paths)), task, top, batch_size, device, reject))
 
 
 @leaving_no_trace()
-def export(run: _Path, out: _Path, *, task: int | None = None) -> dict[str, Any]:
-    """Returns the number of `classes`, and the largest `difference` of the file's logits from PyTorch's."""
-    classes, difference = exporting.export(_path(run), _path(out), task)
+def export(
+    run: _Path, out: _Path, *, task: int | None = None, self_contained: bool = False
+) -> dict[str, Any]:
+    """Returns the number of `classes`, and the largest `difference` of the file's outputs from PyTorch's."""
+    classes, difference = exporting.export(_path(run), _path(out), task, self_contained)
     return {"classes": classes, "difference": difference}
 
 

@@ -11,7 +11,8 @@ from cpns.engine.commands.status import exit_status
 COMMANDS = {
     "train": "train a preset, or go on with it",
     "resume": "go on with a run, from its folder",
-    "add": "learn more classes from a finished run",
+    "add": "learn more classes or photos from a finished run",
+    "edit": "remove or rename a run's classes",
     "eval": "score a run's model on labelled images",
     "predict": "classify images",
     "export": "write a run's model as ONNX",

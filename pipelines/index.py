@@ -4,7 +4,7 @@ import hashlib
 import os
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -143,3 +143,4 @@ class Dataset:
     class_names: list[str]  # in the dataset's native order; labels index this list
     train: ImageSet
     test: ImageSet
+    has_test_split: bool = field(default=True, kw_only=True)  # or else we held `test` out ourselves

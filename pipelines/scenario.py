@@ -39,6 +39,9 @@ class Scenario:
     test: ImageSet
     # By class: the places, among the training images that the run began with, of those removed as unreadable.
     removed: dict[int, list[int]] = field(default_factory=dict)
+    has_test_split: bool = True  # otherwise we have held `test` out ourselves
+    unpacked_classes: int = 0  # the images of the first so many come from another run's `images.zip`
+    featured_classes: int = 0  # the first so many are known by another run's features, and need no image
 
     @property
     def splits(self) -> dict[str, ImageSet]:
@@ -48,8 +51,15 @@ class Scenario:
         train, test = (replace(images, conversion=conversion, fit=fit) for images in self.splits.values())
         return replace(self, train=train, test=test)
 
-    def require_test_images(self) -> None:
-        tested = np.bincount(self.test.labels, minlength=len(self.class_names))
+    def counts(self) -> NDArray[np.int64]:
+        """[2, classes]: the training and the test images of each."""
+        classes = len(self.class_names)
+        return np.stack([np.bincount(images.labels, minlength=classes) for images in self.splits.values()])
+
+    def require_test_images(self, tested: NDArray[np.int64] | None = None) -> None:
+        """`tested` gives their number by class, if they are not those of `test`."""
+        if tested is None:
+            tested = self.counts()[1] + (np.arange(len(self.class_names)) < self.featured_classes)
         for task in self.tasks:
             if not tested[task.num_old : task.num_seen].any():
                 names = name_some(self.class_names[task.num_old : task.num_seen])
@@ -134,7 +144,8 @@ def build_scenario(dataset: Dataset, order: list[int], tasks: list[Task], valida
         kept = images.select(np.flatnonzero(label_of[images.labels] >= 0))
         return replace(kept, labels=label_of[kept.labels])
 
-    scenario = Scenario([dataset.class_names[i] for i in order], tasks, relabel(train), relabel(test))
+    names, is_given = [dataset.class_names[i] for i in order], dataset.has_test_split or bool(validation)
+    scenario = Scenario(names, tasks, relabel(train), relabel(test), has_test_split=is_given)
     scenario.require_test_images()
     return scenario
 

@@ -31,8 +31,8 @@ class Survey:
     grey_bits: int | None  # how many the 16-bit grey files use, if there are any
 
 
-def take_survey(scenario: Scenario, own_images: bool, inherited_classes: int = 0) -> Survey:
-    """A user's own files get a closer look than a benchmark's. Inherited classes come from `images.zip`."""
+def take_survey(scenario: Scenario, own_images: bool) -> Survey:
+    """A user's own files get a closer look than a benchmark's."""
     count = len(scenario.train) + len(scenario.test)
     sampled = count if count <= FEW_FILES else max(2, _SAMPLED_FILES // (2 * len(scenario.class_names)))
     if count > FEW_FILES and scenario.train.paths:
@@ -61,7 +61,8 @@ def take_survey(scenario: Scenario, own_images: bool, inherited_classes: int = 0
     elif own_images:
         _warn_of_copies(marks["train"], marks["test"])
     for own in marks.values():
-        own["size"][own["label"] < inherited_classes] = own["digest"][own["label"] < inherited_classes] = 0
+        is_unpacked = own["label"] < scenario.unpacked_classes
+        own["size"][is_unpacked] = own["digest"][is_unpacked] = 0
     return Survey(marks, faults, _grey_bits(deep) if own_images and not faults else None)
 
 

@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from cpns.configs.components import hosts
+from cpns.configs.components import components, hosts
 from cpns.configs.compose import load_config
 from cpns.engine import load
 from cpns.engine.methods.build import make_method
@@ -29,7 +29,10 @@ from cpns.pipelines.scenario import split_into_tasks
 
 ROOT = Path(__file__).parent.parent
 CPU, GPU = Ranks(torch.device("cpu")), Ranks(torch.device("cuda", 0))
-PAIRS = [(method, plugin) for plugin, methods in hosts().items() for method in methods]
+SOLVED = [name for name, method in components("method").items() if method.keeps_features]
+PAIRS = [
+    (method, plugin) for plugin, methods in hosts().items() for method in methods if method not in SOLVED
+]
 TINY = (
     *("+exp=demo", "model.widths=[8,16]", "model.strides=[2,2]", "train.batch_size=16", "train.max_steps=3"),
     *("scenario.max_tasks=3", "memory.total=30", "data.workers=0"),

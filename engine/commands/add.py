@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cpns.engine import api
+from cpns.engine.commands.changes import print_by_class
 from cpns.engine.commands.status import is_main, user_path
 
 
@@ -23,10 +24,14 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("settings", nargs="*", metavar="key=value", help="as for `cpns train`")
     options = parser.parse_intermixed_args(arguments)
     results = api.add(options.run, options.data, options.out, *options.settings)
-    if is_main():
+    if not is_main():
+        return
+    if "by_class" in results:
+        print_by_class(results["by_class"])
+    else:
         old, images = results["inherited_tasks"], results["held_out"]
         for name, tasks in (("Old", slice(old)), ("New", slice(old, None))):
             percent = np.average(results["matrix"][-1][tasks], weights=images[tasks])
             classes = sum(results["task_sizes"][tasks])
             print(f"{name} classes ({classes}): {percent:.1f} % of {sum(images[tasks])} held-out images")
-        print(f"The new run is in {options.out}")
+    print(f"The new run is in {options.out}")

@@ -12,6 +12,14 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("--out", required=True, type=user_path, metavar="FILE.onnx")
     parser.add_argument("--task", type=int, metavar="N", help="the model after task N, counted from 1")
+    parser.add_argument(
+        "--self-contained",
+        action="store_true",
+        help="take uint8 pictures of any size, and give probabilities",
+    )
     options = parser.parse_args(arguments)
-    classes, difference = api.export(options.run, options.out, task=options.task).values()
-    print(f"Wrote {options.out}: {classes} classes, logits within {difference:.1g} of PyTorch.")
+    classes, difference = api.export(
+        options.run, options.out, task=options.task, self_contained=options.self_contained
+    ).values()
+    outputs = "outputs" if options.self_contained else "logits"
+    print(f"Wrote {options.out}: {classes} classes, {outputs} within {difference:.1g} of PyTorch.")

@@ -16,6 +16,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("images", nargs="+", type=user_path, metavar="IMAGE_OR_FOLDER")
     parser.add_argument("--json", action="store_true", help="print one JSON object for each image")
     parser.add_argument("--top", type=int, metavar="K", help="classes to list (1, or 5 with --json)")
+    parser.add_argument("--reject", action="store_true", help="answer null for an image unlike every class")
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--task", type=int, metavar="N", help="the model after task N, counted from 1")
@@ -23,13 +24,14 @@ def main(arguments: Sequence[str]) -> None:
     top, answered, skipped = (5 if options.json else 1) if options.top is None else options.top, 0, 0
     # What `api.predict` lists, printed as it comes.
     for answer in predictions(
-        options.run, options.images, options.task, top, options.batch_size, options.device
+        options.run, options.images, options.task, top, options.batch_size, options.device, options.reject
     ):
         if "error" in answer:
             print(f"skipped: {answer['error']}", file=sys.stderr)
             skipped += 1
             continue
         cells = [f"{escaped(each['label'])}\t{each['probability']:.3f}" for each in answer["top"]]
+        cells = ["null"] if answer["label"] is None else cells
         print(json.dumps(answer) if options.json else "\t".join([escaped(answer["path"]), *cells]))
         answered += 1
     if skipped:

@@ -15,7 +15,7 @@ from cpns.engine.commands.status import is_main, start_log, user_path
 
 EXAMPLES = """examples:
   cpns train +exp=demo
-  cpns train +exp=folder data.root=DIR
+  cpns train +exp=photos data.root=DIR
   cpns train +exp=cifar100_der_cpns split=50-10 seed=2
   cpns train --multirun +exp=demo plugin=none,cpns seed=1,2
   torchrun --nproc-per-node gpu -m cpns.engine.train +exp=imagenet1k_tagfex_cpns data.root=DIR"""

@@ -1,7 +1,8 @@
 """Features of fixed extractors outside the training step: for herding, evaluation and the bank."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
+from itertools import islice
 
 import numpy as np
 import torch
@@ -31,17 +32,41 @@ class FeatureReader:
         Ranks share out whole batches, and the last is padded, which is harmless in eval mode. An image's
         features are then computed once and at one shape, whatever the number of ranks and its neighbours.
         """
+        runtime, width = self.runtime, sum(extractor.width for extractor in extractors)
+        features = torch.zeros(len(ids), width, dtype=runtime.dtype, device=runtime.device)
+        for start, batch in self._own_batches(extractors, images, ids, view_seeds):
+            features[start : start + len(batch)] = batch
+        return runtime.ranks.sum_(features)
+
+    def in_rounds(
+        self, extractors: Sequence[Extractor], images: ImageSet, ids: NDArray[np.int64]
+    ) -> Generator[Tensor, None, None]:
+        """The same rows, a batch from each rank at a time, so that a caller can stop in between."""
+        runtime, width = self.runtime, sum(extractor.width for extractor in extractors)
+        size = self._batch_size * runtime.ranks.world_size
+        with closing(self._own_batches(extractors, images, ids, None)) as batches:
+            for first in range(0, len(ids), size):
+                rows = min(size, len(ids) - first)
+                features = torch.zeros(rows, width, dtype=runtime.dtype, device=runtime.device)
+                for start, batch in islice(batches, 1):
+                    features[start - first : start - first + len(batch)] = batch
+                yield runtime.ranks.sum_(features)
+
+    def _own_batches(
+        self,
+        extractors: Sequence[Extractor],
+        images: ImageSet,
+        ids: NDArray[np.int64],
+        view_seeds: NDArray[np.uint64] | None,
+    ) -> Generator[tuple[int, Tensor], None, None]:
         runtime, size = self.runtime, self._batch_size
         starts = range(runtime.ranks.rank * size, len(ids), runtime.ranks.world_size * size)
         parts = [np.arange(start, start + size).clip(max=len(ids) - 1) for start in starts]
         requests = (Request(ids[p], None if view_seeds is None else view_seeds[None, p]) for p in parts)
         stack = runtime.freeze(extractors)
-        width = sum(extractor.width for extractor in extractors)
-        features = torch.zeros(len(ids), width, dtype=runtime.dtype, device=runtime.device)
         with closing(self._loader.batches(images, requests)) as batches:
             for start, pixels in zip(starts, batches, strict=True):
-                features[start : start + size] = torch.cat(stack(pixels), dim=1)[: len(ids) - start]
-        return runtime.ranks.sum_(features)
+                yield start, torch.cat(stack(pixels), dim=1)[: len(ids) - start]
 
 
 class FeatureCache:

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
+from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cpns.configs.errors import UserError
@@ -21,8 +23,8 @@ from cpns.pipelines.index import Conversion
 _LARGEST_PROTOBUF = 2**31
 
 
-def export(run: Path, out: Path, task: int | None) -> tuple[int, float]:
-    """Returns the number of classes, and how far the logits are from PyTorch's."""
+def export(run: Path, out: Path, task: int | None, self_contained: bool = False) -> tuple[int, float]:
+    """Returns the number of classes, and how far the outputs are from PyTorch's."""
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
         raise UserError(f"Exporting needs more packages: pip install {' '.join(missing)}")
     if out.is_dir() or not out.parent.is_dir():
@@ -30,28 +32,37 @@ def export(run: Path, out: Path, task: int | None) -> tuple[int, float]:
     refuse_a_runs_file(out)
     model = load_model(run, task)
     try:
-        content = to_onnx(model)
+        content = to_onnx(model, self_contained)
     except torch.onnx.OnnxExporterError as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UserError(f"PyTorch cannot export this backbone to ONNX: {reason}") from error
-    difference = _check(model, content)
+    difference = (_check_pictures if self_contained else _check)(model, content)
     with replacing(out) as file:
         file.write(content)
     return len(model.classes), difference
 
 
-def to_onnx(model: TrainedModel) -> bytes:
-    policy = model.policy
+class _Answering(nn.Module):
+    def __init__(self, model: TrainedModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return self.model.answers(images)
+
+
+def to_onnx(model: TrainedModel, self_contained: bool = False) -> bytes:
+    policy, answers = model.policy, ["probabilities", *["rejection_score"] * model.can_reject]
     if sum(tensor.nbytes for tensor in model.state_dict().values()) >= _LARGEST_PROTOBUF:
         raise UserError("The model is over 2 GB, which is more than one ONNX file can hold.")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     # PyTorch warns of its own deprecations, and its fused attention leaves strides that it cannot export.
     with warnings.catch_warnings(action="ignore"), sdpa_kernel(SDPBackend.MATH):
         program = torch.onnx.export(
-            model,
+            _Answering(model).eval() if self_contained else model,
             (torch.zeros(2, 3, policy.size, policy.size),),
             input_names=["images"],
-            output_names=["logits"],
+            output_names=answers if self_contained else ["logits"],
             dynamic_shapes=({0: "batch"},),
             verbose=False,
         )
@@ -67,11 +78,39 @@ def to_onnx(model: TrainedModel) -> bytes:
     version = 1 if model.conversion == Conversion(model.conversion.honour_exif) else 2
     if version == 2:
         preprocessing |= asdict(model.conversion)
+    if self_contained:  # what is left to the caller is the file's conversion to RGB
+        version, preprocessing = 3, asdict(model.conversion)
     metadata = {"cpns_version": version, "classes": model.classes, "preprocessing": preprocessing}
     program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
     for node in program.model.graph:
         node.metadata_props.clear()  # stack traces, with the paths of this machine
-    return program.model_proto.SerializeToString()
+    if not self_contained:
+        return program.model_proto.SerializeToString()
+    from cpns.engine.inference.onnx_front import with_preprocessing
+
+    return with_preprocessing(program.model_proto, policy).SerializeToString()
+
+
+@torch.no_grad()
+def _check_pictures(model: TrainedModel, content: bytes) -> float:
+    """The largest difference from `predict`'s outputs, on pictures that must shrink and that must grow."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    patches = Image.fromarray(np.random.default_rng(0).integers(256, size=(6, 6, 3), dtype=np.uint8))
+    side, differences = model.policy.size, []
+    for size in ((3 * side + 1, 2 * side), (side // 2 + 1, side + 3)):
+        picture = patches.resize(size, Image.Resampling.BICUBIC)
+        exported = session.run(None, {"pictures": np.asarray(picture)[None]})
+        expected = model.answers(model.preprocess(picture)[None])
+        differences += [
+            np.abs(ours - theirs.numpy()).max() for ours, theirs in zip(exported, expected, strict=True)
+        ]
+    if not (difference := float(np.max(differences))) <= 0.02:
+        raise UserError(
+            f"The exported model's outputs differ from PyTorch's by {difference:.3g}. Nothing was written."
+        )
+    return difference
 
 
 def _check(model: TrainedModel, content: bytes) -> float:

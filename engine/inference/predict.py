@@ -18,13 +18,15 @@ from cpns.pipelines.decode import naming_faults, refuse_foreign
 
 @torch.no_grad()
 def predictions(
-    run: Path, images: Sequence[Path], task: int | None, top: int, batch_size: int, device: str
+    run: Path, images: Sequence[Path], task: int | None, top: int, batch_size: int, device: str, reject: bool
 ) -> Iterator[dict[str, Any]]:
     """One for each image. One that cannot be read has an `error`, and costs no other its answer."""
     if min(top, batch_size) < 1:
         raise UserError("--top and --batch-size must be 1 or more.")
     paths, chosen = find_images(images), choose_device(device)
     model = load_model(run, task).to(chosen)
+    if reject and not model.can_reject:
+        raise UserError("--reject needs a run on a frozen backbone, such as one of +exp=photos.")
 
     def read(path: str) -> Tensor | UserError:
         try:
@@ -38,14 +40,20 @@ def predictions(
         for start in range(0, len(paths), batch_size):
             views = list(threads.map(read, part := paths[start : start + batch_size]))
             readable = [view for view in views if isinstance(view, Tensor)]
-            answers = iter(model(torch.stack(readable).to(chosen)).softmax(1).cpu() if readable else [])
+            outputs = model.answers(torch.stack(readable).to(chosen)) if readable else ()
+            answers = zip(*(output.cpu() for output in outputs), strict=True)
             for path, view in zip(part, views, strict=True):
                 if isinstance(view, UserError):
                     yield {"path": path, "error": str(view)}
                     continue
-                values, labels = next(answers).topk(min(top, len(model.classes)))
+                probabilities, *rejection = next(answers)
+                values, labels = probabilities.topk(min(top, len(model.classes)))
                 best = [
                     {"label": model.classes[label], "probability": value}
                     for label, value in zip(labels.tolist(), values.tolist(), strict=True)
                 ]
-                yield {"path": path, **best[0], "top": best}
+                answer = {"path": path, **best[0], "top": best}
+                if reject:
+                    answer["rejection_score"] = float(rejection[0])
+                    answer |= {"label": None, "probability": None} if rejection[0] > 0 else {}
+                yield answer

@@ -15,15 +15,17 @@ from cpns.configs.compose import by_key
 from cpns.configs.errors import UserError
 from cpns.configs.schema import Config
 from cpns.configs.stored import restore_config
-from cpns.engine.evaluation.evaluator import Evaluator
+from cpns.engine.evaluation.evaluator import Evaluator, read_in_parts
 from cpns.engine.evaluation.features import FeatureReader
 from cpns.engine.evaluation.metrics import top_percent
 from cpns.engine.inference.trained import rebuild_method
+from cpns.engine.memory.features import FeatureStore
 from cpns.engine.runtime.choices import resolve_runtime
 from cpns.engine.runtime.ranks import Ranks, choose_device
 from cpns.engine.starting.extension import extended_scenario
 from cpns.engine.storage.admission import as_it_began, compare
 from cpns.engine.storage.checkpoint import Checkpoint, finished_tasks
+from cpns.engine.storage.record import edited_run_error
 from cpns.engine.storage.run_folder import RunFolder, finished_checkpoint
 from cpns.engine.training.data import as_the_model_reads, make_loader, make_scenario
 from cpns.pipelines.augment.policy import make_policy
@@ -51,6 +53,10 @@ def evaluate(
     method, last = rebuild_method(checkpoint, config), finished_tasks(checkpoint)[-1]
     if (rule := rule or method.rule) not in (rules := checkpoint["history"][-1]["scores"]):
         raise UserError(f"This run has no rule {rule}. It has {', '.join(rules)}.")
+    if checkpoint["features"] and not data:
+        features, labels = FeatureStore(checkpoint["features"]).split(held_out=True)
+        figures = _figures(read_in_parts(method.classifier(), features), labels, checkpoint["classes"])
+        return {"task": last.index + 1, "rule": rule, **figures, "unknown": {}}
     ranks = Ranks(choose_device(config.runtime.device))
     runtime = resolve_runtime(config, ranks, lambda: 0)
     runtime.keep_precision(checkpoint["runtime"]["precision"])
@@ -74,18 +80,22 @@ def evaluate(
 
 
 def _own_images(run: Path, checkpoint: Checkpoint, config: Config, stack: ExitStack) -> Scenario:
+    if checkpoint["edited"]:
+        error = edited_run_error(run)
+        error.add_note("Name a folder to score it on.")
+        raise error
     try:
-        old_classes = 0
         if config.run.source:
-            scenario, source = stack.enter_context(extended_scenario(config))
-            old_classes = len(source["classes"])
+            scenario, _ = stack.enter_context(
+                extended_scenario(config, finished_checkpoint(config.run.source))
+            )
         elif checkpoint["inherited_tasks"] and not config.run.start_from:
             raise UserError(f"`cpns add` began {run} from another run. Name that one with run.source=RUN.")
         else:
             scenario = make_scenario(config)
         if scenario.class_names[: len(checkpoint["classes"])] != checkpoint["classes"]:
             raise UserError(f"{config.data.root} now has other classes than the run learnt.")
-        survey = take_survey(scenario, config.data.is_own, old_classes)
+        survey = take_survey(scenario, config.data.is_own)
         return as_it_began(scenario, compare(run, scenario, survey, checkpoint)[0])
     except UserError as error:
         error.add_note("Those are the run's own images. If they have moved, set data.root. Or name others.")

@@ -12,6 +12,7 @@ from cpns.engine.evaluation.metrics import nearest_mean_logits
 from cpns.engine.methods.base import Method
 from cpns.engine.methods.build import make_method, regrow
 from cpns.engine.models.heads import Classifier
+from cpns.engine.models.solved_head import SolvedHead
 from cpns.engine.storage.checkpoint import Checkpoint, finished_tasks
 from cpns.engine.storage.run_folder import finished_checkpoint
 from cpns.pipelines.augment.pillow_views import evaluation_tensor
@@ -42,6 +43,16 @@ class TrainedModel(Classifier):
         self.preprocess: partial[Tensor] = partial(
             evaluation_tensor, policy=self.policy, conversion=self.conversion
         )
+
+    @property
+    def can_reject(self) -> bool:
+        return isinstance(self.head, SolvedHead)
+
+    def answers(self, images: Tensor) -> tuple[Tensor, ...]:
+        """The probabilities [n, classes] and, if it `can_reject`, the rejection scores [n]."""
+        features = self.features(images)
+        scores = [self.head.rejection_score(features)] if isinstance(self.head, SolvedHead) else []
+        return self.read(features).softmax(1), *scores
 
 
 def rebuild_method(checkpoint: Checkpoint, config: Config) -> Method:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from torch import Tensor, nn
 
@@ -49,6 +49,13 @@ class TaskData:
     new_features: Callable[[Extractor], Tensor]  # [n, width], of those images without augmentation
 
 
+class Labelled(NamedTuple):
+    """Images as the features that a frozen classifier's head reads, sorted by class."""
+
+    features: Tensor  # [n, width]
+    labels: Tensor  # [n]
+
+
 @dataclass(frozen=True)
 class Stage:
     """One run of the step loop, with fresh optimisers. Modules outside `groups` are fixed, in eval mode."""
@@ -75,7 +82,7 @@ class Stage:
 class Recipe:
     """What the engine hands every method: makers of its modules, and its schedules."""
 
-    new_extractor: Callable[[], Extractor]
+    new_extractor: Callable[..., Extractor]  # own_pooling=True: a timm model pools as it was pretrained to
     new_linear: Callable[[int, int], nn.Linear]
     first: Schedule
     later: Schedule
@@ -95,6 +102,7 @@ class Method(nn.Module, Component, ABC):
     rule = "head"  # the prediction rule that the method's paper reports: "head" or "nme"
     accepts_bank = False
     keeps_exemplars = True
+    keeps_features = False  # its extractors never change, so the run keeps each image's features for `fit`
     reserved_share = 0.0  # of each class's quota: images that only a stage on "reserved" data trains on
     capturable = True  # no loss reads a value on the CPU, so a step can be a CUDA graph
     reconstructed = False  # built without its paper's code or full description, which results then say
@@ -117,6 +125,10 @@ class Method(nn.Module, Component, ABC):
 
     @abstractmethod
     def stages(self, task: Task) -> list[Stage]: ...
+
+    def fit(self, learnt: Labelled, held_out: Labelled) -> dict[str, float]:
+        """With `keeps_features`, after the stages: solve for the classes so far. Returns what it chose."""
+        return {}
 
     def finish(self, task: Task) -> None:
         """Runs after the last stage, before herding and evaluation."""

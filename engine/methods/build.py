@@ -37,8 +37,9 @@ class ExtractorMaker:
     config: Config
     fetch_weights: bool = False  # not while a checkpoint is about to replace them
 
-    def __call__(self) -> Extractor:
-        return build_extractor(self.config.model, self.config.data.image_size, self.fetch_weights)
+    def __call__(self, own_pooling: bool = False) -> Extractor:
+        config = self.config
+        return build_extractor(config.model, config.data.image_size, self.fetch_weights, own_pooling)
 
 
 def make_method(config: Config, new_extractor: ExtractorMaker | None = None) -> Method:

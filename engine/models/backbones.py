@@ -110,11 +110,13 @@ def pool(feature_map: Tensor) -> Tensor:
     return feature_map.mean((2, 3))
 
 
-def build_extractor(model: ModelSettings, image_size: int = 224, fetch_weights: bool = False) -> Extractor:
+def build_extractor(
+    model: ModelSettings, image_size: int = 224, fetch_weights: bool = False, own_pooling: bool = False
+) -> Extractor:
     """A pretrained backbone needs no `fetch_weights` if a checkpoint is about to replace them."""
     if model.backbone.startswith(TIMM_PREFIX):
         name = model.backbone.removeprefix(TIMM_PREFIX)
-        backbone = TimmBackbone(name, image_size, fetch_weights and model.pretrained)
+        backbone = TimmBackbone(name, image_size, fetch_weights and model.pretrained, own_pooling)
         return Extractor([backbone], backbone.width)
     if model._target_:
         return _custom(model, image_size)

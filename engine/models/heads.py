@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from cpns.engine.models.backbones import Extractor, pool
+from cpns.engine.models.solved_head import SolvedHead
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
@@ -46,7 +47,15 @@ class Classifier(nn.Module):
         self.neck, self.head = neck or nn.Identity(), head
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.read(torch.cat([pool(extractor(images)) for extractor in self.extractors], dim=1))
+        return self.read(self.features(images))
+
+    def features(self, images: Tensor) -> Tensor:
+        return torch.cat([pool(extractor(images)) for extractor in self.extractors], dim=1)
+
+    def size(self) -> int:
+        """Its parameters. A solved head has its own as buffers."""
+        solved = self.head.buffers() if isinstance(self.head, SolvedHead) else ()
+        return sum(tensor.numel() for tensor in (*self.parameters(), *solved))
 
     def read(self, features: Tensor) -> Tensor:
         """The logits of features that have been computed already."""

@@ -21,11 +21,14 @@ class _Build(NamedTuple):
 
 
 class TimmBackbone(nn.Module):
-    """A timm model up to its last feature map, [B, width, h, w]. One that has no map gives 1 × 1."""
+    """A timm model up to its last feature map, [B, width, h, w]. One that has no map gives 1 × 1.
 
-    def __init__(self, name: str, image_size: int, fetch_weights: bool) -> None:
+    So does one with its `own_pooling`, such as a ViT's class token: a frozen one cannot adapt to our mean.
+    """
+
+    def __init__(self, name: str, image_size: int, fetch_weights: bool, own_pooling: bool = False) -> None:
         super().__init__()
-        options, self.width, self._channels_last, self._idle = _working_build(name, image_size)
+        options, self.width, self._channels_last, self._idle = _working_build(name, image_size, own_pooling)
         try:
             self.model = _timm(name).create_model(name, fetch_weights, **options)
         except Exception as error:  # any of the ways in which a download fails
@@ -75,13 +78,15 @@ def _pretraining(name: str) -> dict[str, Any]:
 
 
 @cache
-def _working_build(name: str, size: int) -> _Build:
+def _working_build(name: str, size: int, own_pooling: bool) -> _Build:
     """timm does not say which families have a feature map, or must be told the size. So each way is tried.
 
     The order decides the names and shapes of the stored weights, and must stay.
     """
     usual_size = _pretraining(name)["input_size"][-1]
-    for output, sized in product([_FEATURE_MAP, _POOLED], [{}, {"img_size": size}]):
+    for output, sized in product(
+        [_POOLED] if own_pooling else [_FEATURE_MAP, _POOLED], [{}, {"img_size": size}]
+    ):
         try:
             with (
                 torch.inference_mode(False),

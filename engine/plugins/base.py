@@ -23,6 +23,8 @@ class Plugin(Method):
             raise UserError(
                 f"The plug-in {type(self).__name__} needs a method derived from {self.host_type.__name__}."
             )
+        if host.keeps_features:
+            raise UserError(f"{type(host).__name__} takes no step that a plug-in could change.")
         self.host = host
         self.rule, self.accepts_bank = host.rule, host.accepts_bank
         self.keeps_exemplars, self.reserved_share = host.keeps_exemplars, host.reserved_share

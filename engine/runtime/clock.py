@@ -7,7 +7,18 @@ from time import perf_counter
 
 import torch
 
-PARTS = ("steps", "data", "compile", "setup", "herding", "evaluation", "saving", "bank")
+PARTS = (
+    "steps",
+    "data",
+    "compile",
+    "setup",
+    "herding",
+    "evaluation",
+    "saving",
+    "bank",
+    "features",
+    "solving",
+)
 
 
 class Clock:

@@ -161,6 +161,8 @@ class _Timer:
         )
         old = int((scenario.test.labels < task.num_old).sum())
         new = len(scenario.test_ids(task)) - old
+        if self.method.keeps_features:  # solving is left out
+            new, old = new + len(scenario.new_ids(task)), 0
         if self.method.keeps_exemplars:
             new += len(scenario.new_ids(task))
             old += min(

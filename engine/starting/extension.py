@@ -1,8 +1,10 @@
 """`cpns add`: a new run that starts from a finished one, and needs none of its data."""
 
 import logging
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,15 +17,17 @@ from cpns.configs.errors import UserError
 from cpns.configs.schema import Config, ScenarioSettings
 from cpns.configs.stored import restore_config
 from cpns.engine.memory.exemplars import StoredMemory
+from cpns.engine.memory.features import StoredFeatures
 from cpns.engine.runtime.ranks import join_ranks
 from cpns.engine.runtime.stopping import StopSignals
-from cpns.engine.storage.checkpoint import Checkpoint, finished_tasks
+from cpns.engine.starting.comparison import compare_by_class
+from cpns.engine.storage.checkpoint import Checkpoint, finished_tasks, past_the_stages
 from cpns.engine.storage.kept_images import unpack_images
 from cpns.engine.storage.run_folder import RunFolder, finished_checkpoint
 from cpns.engine.training.progress import log_time
 from cpns.engine.training.run import run
 from cpns.pipelines.datasets.own_images import load_folder
-from cpns.pipelines.index import Dataset, ImageSet, name_some, nfc
+from cpns.pipelines.index import ImageSet, name_some, nfc
 from cpns.pipelines.scenario import Scenario, Task
 
 log = logging.getLogger("cpns")
@@ -32,12 +36,17 @@ _CHANGEABLE = (
     *("seed", "train.", "memory.", "bank.", "eval.", "runtime", "scenario.increment", "data.loader"),
     *("data.workers", "data.transparency", "data.bit_depth", "data.name", "run.log_every", "run.save_every"),
     *("run.profile_steps", "run.held_out_per_class", "run.keep_images", "run.keep_tasks", "run.name"),
-    *("augment.flip", "augment.brightness", "augment.strong"),
+    *("augment.flip", "augment.brightness", "augment.strong", "method.lam"),
 )
 
 
-def extension_config(source: Path, data: Path, out: Path, overrides: Sequence[str]) -> Config:
-    """The settings of `source`, for the classes in `data`. How it was computed is left behind."""
+def extension_config(
+    source: Path, data: Path, out: Path, overrides: Sequence[str]
+) -> tuple[Config, Checkpoint]:
+    """The settings of `source`, for the classes in `data`, and its checkpoint.
+
+    How it was computed is left behind.
+    """
     for untouched in (source, data):
         require_outside(out, untouched, "--out")
     for setting in overrides:
@@ -51,7 +60,8 @@ def extension_config(source: Path, data: Path, out: Path, overrides: Sequence[st
         "run.name=null",
         "data.name=null",
     )
-    config = restore_config(finished_checkpoint(source)["config"], [*afresh, *overrides])
+    checkpoint = finished_checkpoint(source)
+    config = restore_config(checkpoint["config"], [*afresh, *overrides])
     if not config.data.is_own:  # a benchmark has shown the model neither kind of picture
         given = by_key(overrides)
         config.data.transparency = config.data.transparency if "data.transparency" in given else "auto"
@@ -65,80 +75,101 @@ def extension_config(source: Path, data: Path, out: Path, overrides: Sequence[st
     config.scenario = ScenarioSettings(
         increment=increment, order="native", order_seed=config.scenario.order_seed
     )
-    return config
+    return config, checkpoint
 
 
-def extend(config: Config) -> dict[str, Any]:
-    """Returns the results, and under `held_out` each task's number of test images."""
+def extend(config: Config, source: Checkpoint | None = None) -> dict[str, Any]:
+    """Returns the results, and under `held_out` each task's number of test images.
+
+    The first rank of a run that keeps features also gets `by_class`, as `compare_by_class` gives it.
+    """
+    source, saved = source or finished_checkpoint(str(config.run.source)), deque[Checkpoint](maxlen=1)
     with (
         StopSignals().listening(),
-        extended_scenario(config) as (scenario, checkpoint),
+        extended_scenario(config, source) as (scenario, inherited),
         join_ranks(config.runtime.device) as ranks,
     ):
-        results = run(config, ranks, scenario, checkpoint)
+        results = run(config, ranks, scenario, inherited, on_save=saved.append)
     log_time(results)
-    per_class = np.bincount(scenario.test.labels)
+    per_class = scenario.counts()[1]
+    if source["features"] and ranks.is_main:
+        now = saved.pop() if saved else finished_checkpoint(str(config.run.dir))
+        results["by_class"] = compare_by_class(source, now, dict(enumerate(range(len(source["classes"])))))
+        per_class = np.array([row["held_out"] for row in results["by_class"]])
     return results | {
         "held_out": [int(per_class[task.num_old : task.num_seen].sum()) for task in scenario.tasks]
     }
 
 
 @contextmanager
-def extended_scenario(config: Config) -> Iterator[tuple[Scenario, Checkpoint]]:
-    """With the checkpoint that it goes on from. No increment makes one task."""
-    source = RunFolder(str(config.run.source))
-    checkpoint = finished_checkpoint(source.path)
+def extended_scenario(config: Config, source: Checkpoint) -> Iterator[tuple[Scenario, Checkpoint]]:
+    """With the state that it goes on from. No increment makes one task."""
     dataset = load_folder(
         Path(str(config.data.root)).expanduser().absolute(),
         min_classes=1,
         resuming=RunFolder(str(config.run.dir)).has_begun(),
     )
-    new_names = _new_classes(dataset, checkpoint["classes"])
-    config.scenario.increment = config.scenario.increment or len(new_names)
-    with TemporaryDirectory() as scratch:
-        kept = unpack_images(source.kept_images, checkpoint["classes"], Path(scratch))
-        checkpoint["memory"] = _memory_of(kept)
-        yield _extended_scenario(checkpoint, kept, dataset, new_names, config), checkpoint
-
-
-def _new_classes(dataset: Dataset, known: list[str]) -> list[str]:
-    if repeated := sorted(set(dataset.class_names) & set(map(nfc, known))):
+    known = set(map(nfc, source["classes"]))
+    new_names = [name for name in dataset.class_names if name not in known]
+    config.scenario.increment = config.scenario.increment or max(1, len(new_names))
+    names, tasks = source["classes"] + new_names, _tasks(source, len(new_names), config.scenario.increment)
+    label_of = {nfc(name): label for label, name in enumerate(names)}
+    labels = np.array([label_of[name] for name in dataset.class_names])
+    train, test = (replace(images, labels=labels[images.labels]) for images in (dataset.train, dataset.test))
+    scenario = Scenario(names, tasks, train, test, has_test_split=dataset.has_test_split)
+    if source["features"]:
+        yield _with_features(scenario, source, source["features"])
+        return
+    if repeated := [name for name in dataset.class_names if name in known]:
         log.warning("Leaving out the folders of classes that the run knows already: %s", name_some(repeated))
-    if len(repeated) == len(dataset.class_names):
+    if not new_names:
         raise UserError(
             "The folder has no new class. To retrain a known one, use `cpns train` on all the images."
         )
-    return [name for name in dataset.class_names if name not in repeated]
+    with TemporaryDirectory() as scratch:
+        kept = unpack_images(RunFolder(str(config.run.source)).kept_images, source["classes"], Path(scratch))
+        yield _with_kept_images(scenario, kept), source | {"memory": _memory_of(kept)}
 
 
-def _extended_scenario(
-    checkpoint: Checkpoint,
-    kept: dict[str, list[list[str]]],
-    dataset: Dataset,
-    new_names: list[str],
-    config: Config,
-) -> Scenario:
-    """The old classes have only the images that the run kept. The new ones take the labels after theirs."""
-    names, tasks = checkpoint["classes"] + new_names, finished_tasks(checkpoint)
-    increment = config.scenario.increment
-    if isinstance(increment, list) and sum(increment) != len(new_names):
-        raise UserError(f"scenario.increment must add up to the {len(new_names)} new classes.")
-    for size in increment if isinstance(increment, list) else [increment] * -(-len(new_names) // increment):
-        tasks.append(Task(len(tasks), tasks[-1].num_seen, min(tasks[-1].num_seen + size, len(names))))
-    new_label = {name: label for label, name in enumerate(new_names, len(checkpoint["classes"]))}
-    label_of = np.array([new_label.get(name, -1) for name in dataset.class_names])
+def _tasks(source: Checkpoint, new_classes: int, increment: int | list[int]) -> list[Task]:
+    tasks, classes = finished_tasks(source), len(source["classes"]) + new_classes
+    if isinstance(increment, list) and sum(increment) != new_classes:
+        raise UserError(f"scenario.increment must add up to the {new_classes} new classes.")
+    for size in increment if isinstance(increment, list) else [increment] * -(-new_classes // increment):
+        tasks.append(Task(len(tasks), tasks[-1].num_seen, min(tasks[-1].num_seen + size, classes)))
+    return tasks
+
+
+def _with_features(
+    scenario: Scenario, source: Checkpoint, kept: StoredFeatures
+) -> tuple[Scenario, Checkpoint]:
+    """A task is scored on held-out images of its own classes. Without any, the last one is taken up again."""
+    old, history = len(source["classes"]), source["history"]
+    scenario = replace(scenario, featured_classes=old)
+    inherited = source | {"features": kept | {"inherited": len(kept["labels"])}}
+    if (scenario.test.labels >= old).any():
+        scenario.require_test_images()
+        return scenario, inherited
+    *earlier, last = scenario.tasks[: len(history)]
+    return (
+        replace(scenario, tasks=[*earlier, replace(last, num_seen=len(scenario.class_names))]),
+        inherited | {"history": history[:-1], "progress": past_the_stages(0, history[-1])},
+    )
+
+
+def _with_kept_images(scenario: Scenario, kept: dict[str, list[list[str]]]) -> Scenario:
+    """The old classes have only the images that the run kept."""
 
     def joined(old: list[list[str]], new: ImageSet) -> ImageSet:
-        new = new.select(np.flatnonzero(label_of[new.labels] >= 0))
+        new = new.select(np.flatnonzero(new.labels >= len(old)))
         assert new.paths is not None
-        labels = np.concatenate([np.repeat(np.arange(len(old)), list(map(len, old))), label_of[new.labels]])
+        labels = np.concatenate([np.repeat(np.arange(len(old)), list(map(len, old))), new.labels])
         keys = np.concatenate([*(np.arange(len(paths), dtype=np.uint64) for paths in old), new.keys()])
         return ImageSet(labels, [*(path for paths in old for path in paths), *new.paths], given_keys=keys)
 
     old_train = [first + second for first, second in zip(kept["exemplars"], kept["reserved"], strict=True)]
-    scenario = Scenario(
-        names, tasks, joined(old_train, dataset.train), joined(kept["held_out"], dataset.test)
-    )
+    train, test = joined(old_train, scenario.train), joined(kept["held_out"], scenario.test)
+    scenario = replace(scenario, train=train, test=test, unpacked_classes=len(old_train))
     scenario.require_test_images()
     return scenario
 

@@ -13,6 +13,7 @@ from cpns.configs.schema import Config, keys_where
 from cpns.configs.stored import restore_config
 from cpns.engine.runtime.ranks import join_ranks
 from cpns.engine.starting.extension import extend
+from cpns.engine.storage.record import edited_run_error
 from cpns.engine.storage.run_folder import RunFolder
 from cpns.engine.training.progress import log_time
 from cpns.engine.training.run import run
@@ -45,17 +46,16 @@ def resume_run(folder: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
         )
     config.run.dir = str(record.path)
     if not config.run.source:
-        if not config.run.start_from and _inherited_tasks(record):
+        checkpoint = record.read_checkpoint()
+        if checkpoint and checkpoint["edited"]:
+            raise edited_run_error(folder)
+        if checkpoint and checkpoint["inherited_tasks"] and not config.run.start_from:
             raise UserError(f"`cpns add` began {folder} from another run. Name that one with run.source=RUN.")
+        del checkpoint
         return start_run(config)
     try:
         return extend(config)
     except UserError as error:
-        if not RunFolder(config.run.source).kept_images.exists():
+        if not RunFolder(config.run.source).has_begun():
             error.add_note("That is the run that `cpns add` began from. If it has moved, set run.source=RUN.")
         raise
-
-
-def _inherited_tasks(folder: RunFolder) -> int:
-    checkpoint = folder.read_checkpoint()
-    return checkpoint["inherited_tasks"] if checkpoint else 0

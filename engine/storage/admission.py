@@ -59,8 +59,8 @@ def compare(
     """Also returns the stored fingerprint, if the run has one."""
     counts = checkpoint["image_counts"] if checkpoint else []
     stored = read_fingerprint(folder) if checkpoint else None
-    if stored is None or _counts(stored)[: len(counts)] != counts:
-        triples = zip(scenario.class_names, counts, _counts(survey.marks), strict=False)
+    if stored is None or _counts(stored, len(counts)) != counts:
+        triples = zip(scenario.class_names, counts, _counts(survey.marks, len(counts)), strict=False)
         if lines := [
             f"{name}: {then} training images then, {now} now" for name, then, now in triples if then != now
         ]:
@@ -75,8 +75,8 @@ def compare(
     return match, stored
 
 
-def _counts(marks: dict[str, Marks]) -> list[int]:
-    return np.bincount(marks["train"]["label"]).tolist()
+def _counts(marks: dict[str, Marks], classes: int) -> list[int]:
+    return np.bincount(marks["train"]["label"], minlength=classes)[:classes].tolist()
 
 
 def _describe(scenario: Scenario, label: int, changes: list[tuple[str, int]]) -> str:

@@ -11,9 +11,10 @@ from torch import Tensor
 from cpns.configs.errors import UserError, is_out_of_memory
 from cpns.engine.evaluation.metrics import Scores
 from cpns.engine.memory.exemplars import StoredMemory
+from cpns.engine.memory.features import StoredFeatures
 from cpns.pipelines.scenario import Task, split_into_tasks
 
-CHECKPOINT_VERSION = 3
+CHECKPOINT_VERSION = 4
 
 
 class Spent(TypedDict):
@@ -29,6 +30,7 @@ class TaskRecord(Spent):
     scores: dict[str, Scores]  # by rule
     parameters: NotRequired[int]  # of the model that predicts
     stored_images: NotRequired[int]  # the training images that the method holds on to
+    chosen: NotRequired[dict[str, float]]  # what `Method.fit` chose, such as λ
 
 
 class Progress(Spent):
@@ -44,6 +46,7 @@ class Progress(Spent):
 class LearntState(TypedDict):
     model: dict[str, Tensor]
     memory: StoredMemory
+    features: StoredFeatures | None  # of a method that keeps them
     prototypes: Tensor | None  # of the nearest-mean rule, after the last finished task
     history: list[TaskRecord]
     progress: Progress | None
@@ -58,11 +61,18 @@ class Checkpoint(LearntState):
         int
     ]  # training images that each class began with: the memory holds positions among them
     inherited_tasks: int  # learnt by the run that `cpns add` or `run.start_from` began this one from
+    edited: bool  # `cpns edit` made it, so its classes are no longer those of its data
 
 
 def finished_tasks(checkpoint: LearntState) -> list[Task]:
     sizes = [record["classes"] for record in checkpoint["history"]]
     return split_into_tasks(sum(sizes), None, sizes) if sizes else []
+
+
+def past_the_stages(stages: int, spent: Spent, step: int = 0) -> Progress:
+    """A task that has taken all its steps, and has yet to be solved, herded or scored."""
+    so_far = Spent(seconds=spent["seconds"], time=spent["time"], steps=spent["steps"])
+    return Progress(stage=stages, step=step, steps_per_epoch=1, ranks=1, optimizers={}, **so_far)
 
 
 def without_confusion(history: list[TaskRecord]) -> list[TaskRecord]:
@@ -101,4 +111,6 @@ def read_checkpoint(path: Path) -> Checkpoint | None:
         checkpoint["history"][:-1] = without_confusion(checkpoint["history"][:-1])
         if checkpoint["progress"]:
             checkpoint["progress"] |= {"steps_per_epoch": None, "ranks": checkpoint["runtime"]["ranks"]}
+    if version < 4:
+        checkpoint |= {"features": None, "edited": False}
     return checkpoint | {"version": CHECKPOINT_VERSION}

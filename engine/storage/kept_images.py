@@ -2,6 +2,8 @@
 
 import json
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -65,6 +67,35 @@ def _holds(path: Path, index: dict[str, Any]) -> bool:
 
 def unpack_images(path: Path, classes: list[str], folder: Path) -> dict[str, list[list[str]]]:
     """For each of `KINDS` and each class, the files in their order."""
+    with _opened(path, classes) as (archive, index):
+        try:
+            return {
+                kind: [
+                    [archive.extract(f"{kind}/{label}/{rank}", folder) for rank in range(count)]
+                    for label, count in enumerate(index["counts"][kind])
+                ]
+                for kind in KINDS
+            }
+        except OSError as error:
+            raise UserError(
+                f"Cannot unpack {path} into {folder.parent}: {error.strerror}. "
+                "TMPDIR can name another folder."
+            ) from error
+
+
+def copy_images(path: Path, to: Path, classes: list[str], new_names: list[str]) -> None:
+    with (
+        _opened(path, classes) as (archive, index),
+        replacing(to) as file,
+        zipfile.ZipFile(file, "w") as copy,
+    ):
+        copy.writestr("index.json", json.dumps(index | {"classes": new_names}))
+        for name in (name for name in archive.namelist() if name != "index.json"):
+            copy.writestr(name, archive.read(name))
+
+
+@contextmanager
+def _opened(path: Path, classes: list[str]) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
     remedy = "Run its command again, with run.keep_images=true."
     try:
         with zipfile.ZipFile(path) as archive:
@@ -73,21 +104,11 @@ def unpack_images(path: Path, classes: list[str], folder: Path) -> dict[str, lis
                 raise UserError(f"{path} has format version {index['version']}. Upgrade cpns.")
             if index["classes"] != classes:
                 raise UserError(f"The run in {path.parent} has not finished. {remedy}")
-            return {
-                kind: [
-                    [archive.extract(f"{kind}/{label}/{rank}", folder) for rank in range(count)]
-                    for label, count in enumerate(index["counts"][kind])
-                ]
-                for kind in KINDS
-            }
+            yield archive, index
     except FileNotFoundError as error:
         raise UserError(f"The run in {path.parent} has not finished, or kept no images. {remedy}") from error
     except (zipfile.BadZipFile, KeyError) as error:
         raise UserError(f"{path} is damaged ({error}). {remedy}") from error
-    except OSError as error:
-        raise UserError(
-            f"Cannot unpack {path} into {folder.parent}: {error.strerror}. TMPDIR can name another folder."
-        ) from error
 
 
 def _spread(ids: Ids, count: int) -> Ids:

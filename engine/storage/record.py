@@ -29,6 +29,7 @@ class RunRecord:
         self.config, self.scenario, self.rule = config, scenario, rule
         self.inherited = without_confusion(inherited["history"]) if inherited else []
         self.inherited_tasks = config.run.start_after if config.run.start_from else len(self.inherited)
+        self._inherited_images = _inherited_images(inherited)
         self.folder = RunFolder(str(config.run.dir))
         self._vouches_for_images = True
 
@@ -62,6 +63,7 @@ class RunRecord:
             classes=self.scenario.class_names[:seen],
             image_counts=[count + len(removed.get(label, ())) for label, count in enumerate(counts)],
             inherited_tasks=self.inherited_tasks,
+            edited=False,
         )
 
     def write(self, checkpoint: Checkpoint) -> None:
@@ -78,7 +80,7 @@ class RunRecord:
         results = results_from(checkpoint, self.rule, finished=True)
         results |= {"name": self.config.run.name, "dataset": self.config.data.name}  # these may be given late
         if ranks.is_main:
-            if self.config.run.keep_images:
+            if self.config.run.keep_images and not checkpoint["features"]:
                 memory = Memory(self.config.memory, 0, self.scenario, self.config.seed)
                 memory.load(checkpoint["memory"])
                 keep_images(
@@ -107,8 +109,12 @@ class RunRecord:
             if then.get(key) != now.get(key)
         ]
         taken = without_confusion(checkpoint["history"][: checkpoint["inherited_tasks"]])
-        if checkpoint["inherited_tasks"] != self.inherited_tasks or (
-            self.inherited and taken != self.inherited
+        if checkpoint["edited"]:
+            raise edited_run_error(self.folder.path)
+        if (
+            checkpoint["inherited_tasks"] != self.inherited_tasks
+            or (self.inherited and taken != self.inherited)
+            or _inherited_images(checkpoint) != self._inherited_images
         ):
             problem = "did not start from the same model"
         elif changes:
@@ -124,3 +130,13 @@ class RunRecord:
         else:
             return
         raise UserError(f"The run in {self.folder.path} {problem}. Use another folder, or undo the change.")
+
+
+def edited_run_error(folder: Path) -> UserError:
+    return UserError(f"`cpns edit` made the run in {folder}, so it has no images of its own to go back to.")
+
+
+def _inherited_images(state: LearntState | None) -> bytes:
+    """Two runs that differ only in more photos of their last task have the same earlier tasks."""
+    kept = state["features"] if state else None
+    return kept["digests"][: kept["inherited"]].numpy().tobytes() if kept else b""

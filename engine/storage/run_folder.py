@@ -92,6 +92,9 @@ class RunFolder:
         (self.path / TASKS).mkdir(exist_ok=True)
         _save(checkpoint, self.path / TASKS / _file_of(len(checkpoint["history"])))
 
+    def kept_tasks(self) -> list[int]:
+        return sorted(int(path.stem.removeprefix("task-")) for path in (self.path / TASKS).glob("task-*.pt"))
+
     def read_task(self, task: int) -> Checkpoint:
         """The state after a task, counted from 1."""
         paths = [

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from cpns.configs.components import components
 from cpns.configs.errors import UserError
@@ -71,11 +72,8 @@ def _compare_with_benchmark(name: str, dataset: Dataset, root: Path, is_new: boo
         )
 
 
-def log_classes(scenario: Scenario) -> None:
-    names = [name if name.isprintable() else repr(name) for name in scenario.class_names]
-    counts = (
-        np.bincount(images.labels, minlength=len(names)).tolist() for images in scenario.splits.values()
-    )
+def log_classes(classes: list[str], counts: NDArray[np.int64]) -> None:
+    names = [name if name.isprintable() else repr(name) for name in classes]
     listed = ", ".join(f"{name} ({train} + {test})" for name, train, test in zip(names, *counts, strict=True))
     log.info("%d classes, with their training and test images: %s", len(names), listed)
 

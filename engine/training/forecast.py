@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -29,7 +28,7 @@ class StageWork:
 
 def planned_work(config: Config, scenario: Scenario) -> list[list[StageWork]]:
     """By task and stage. A spare model is grown through the first tasks, and the others repeat its stages."""
-    counts, work, extractors = np.bincount(scenario.train.labels), [], []
+    counts, work, extractors = scenario.counts()[0], [], []
     with torch.random.fork_rng(devices=[]):
         method = make_method(config)
         for task, size in zip(scenario.tasks, task_sizes(config, scenario), strict=True):

@@ -1,4 +1,4 @@
-"""One task from start to end: grow, train each stage, herd, evaluate."""
+"""One task from start to end: grow, train each stage, solve or herd, evaluate."""
 
 import time
 from collections import Counter
@@ -22,12 +22,14 @@ from cpns.engine.storage.checkpoint import (
     Spent,
     TaskRecord,
     finished_tasks,
+    past_the_stages,
     without_confusion,
 )
 from cpns.engine.storage.saver import Saver
 from cpns.engine.training.bank import FeatureBank
 from cpns.engine.training.meter import DivergedError
 from cpns.engine.training.monitor import Monitor
+from cpns.engine.training.reading import FeatureKeeper
 from cpns.engine.training.stage_loop import run_stage
 from cpns.engine.training.step import TrainStep
 from cpns.engine.training.workload import stage_epochs
@@ -46,6 +48,7 @@ class Learner:
         loader: Loader,
         monitor: Monitor,
         saver: Saver,
+        keeper: FeatureKeeper | None = None,
     ) -> None:
         self.config, self.scenario, self.method = config, scenario, method
         self.runtime, self.loader, self.monitor, self.saver = runtime, loader, monitor, saver
@@ -53,7 +56,8 @@ class Learner:
         self.history: list[TaskRecord] = []
         self.prototypes: Tensor | None = None
         self._read = FeatureReader(loader, runtime, config.eval.batch_size)
-        self._evaluator = Evaluator(method, scenario, self._read)
+        self._keeper, self.kept = keeper, keeper.store if keeper else None
+        self._evaluator = Evaluator(method, scenario, self._read, self.kept)
         self._interrupted: Progress | None = None
         self._clock = runtime.clock
         self._start_counting()
@@ -80,6 +84,7 @@ class Learner:
         stages = self.method.stages(task)
         keeps_all = any(stage.data == "seen" for stage in stages)
         self._train(task, stages, start)
+        chosen = self._fit(task, self._keeper, len(stages)) if self._keeper else {}
         with self._clock.part("setup"):
             self.method.finish(task)
             self.runtime.place(self.method.eval())
@@ -91,7 +96,7 @@ class Learner:
         with self._clock.part("evaluation"):
             scores = self._evaluator.scores(task, self.prototypes)
             self.monitor.scalars({rule: scores[rule]["top1"] for rule in scores}, "accuracy")
-        parameters = sum(parameter.numel() for parameter in self.method.classifier().parameters())
+        parameters = self.method.classifier().size()
         stored = sum(map(len, (*self.memory.exemplars, *self.memory.reserved)))
         if keeps_all:
             stored = len(self.memory.stage_ids(task, "seen"))
@@ -101,6 +106,7 @@ class Learner:
                 scores=scores,
                 parameters=parameters,
                 stored_images=stored,
+                chosen=chosen,
                 **self._spent(),
             )
         )
@@ -129,6 +135,16 @@ class Learner:
                     with torch.no_grad():
                         stage.prepare(self._task_data(task))
             self._train_stage(task, index, stage, plan, done, resumed, bank if banked else None)
+
+    def _fit(self, task: Task, keeper: FeatureKeeper, stages: int) -> dict[str, float]:
+        self.saver.begin_stage()
+        reading = keeper.read(task, self._read, self.method.classifier().extractors)
+        with self._clock.part("features"), closing(reading):
+            for done, _ in enumerate(reading, 1):
+                if self.saver.is_due(lambda: None, last=False):
+                    self._save(task, past_the_stages(stages, self._spent(), done))
+        with self._clock.part("solving"), torch.no_grad():
+            return self.method.fit(*(keeper.store.split(held, self.runtime.device) for held in (False, True)))
 
     def _plan(self, task: Task, index: int, stage: Stage) -> StagePlan:
         return StagePlan(
@@ -245,6 +261,7 @@ class Learner:
                 LearntState(
                     model=dict(weights),
                     memory=self.memory.state(),
+                    features=self.kept.state() if self.kept else None,
                     prototypes=self.prototypes,
                     history=self.history,
                     progress=progress,

@@ -16,6 +16,8 @@ from cpns.configs.errors import UserError, is_out_of_memory
 from cpns.configs.schema import TIMM_PREFIX, Config
 from cpns.configs.stored import restore_config
 from cpns.engine import __version__
+from cpns.engine.memory.features import FeatureStore
+from cpns.engine.memory.intake import take_in
 from cpns.engine.methods.build import ExtractorMaker, make_method
 from cpns.engine.runtime.choices import augment_backend, resolve_runtime
 from cpns.engine.runtime.ranks import Ranks
@@ -33,6 +35,7 @@ from cpns.engine.training.learner import Learner
 from cpns.engine.training.monitor import Monitor
 from cpns.engine.training.preprocessing import settle_bit_depth, settle_preprocessing
 from cpns.engine.training.progress import ProgressLog
+from cpns.engine.training.reading import FeatureKeeper
 from cpns.engine.training.sharing import require_shareable, shared_state
 from cpns.engine.training.workload import check_bank_size, check_batches, check_memory
 from cpns.kernels.backend import HAS_TRITON
@@ -49,7 +52,7 @@ def run(
     config: Config,
     ranks: Ranks,
     scenario: Scenario | None = None,
-    inherited: LearntState | None = None,
+    inherited: Checkpoint | None = None,
     on_save: Callable[[Checkpoint], None] = lambda checkpoint: None,
 ) -> dict[str, Any]:
     """Train what the run's folder still lacks, and return what `results.json` then holds.
@@ -79,7 +82,7 @@ def _run(
     config: Config,
     ranks: Ranks,
     scenario: Scenario | None,
-    inherited: LearntState | None,
+    inherited: Checkpoint | None,
     on_save: Callable[[Checkpoint], None],
     stack: ExitStack,
 ) -> dict[str, Any]:
@@ -97,8 +100,7 @@ def _run(
     check_memory(config, method, listed)
     check_batches(config, listed, ranks.world_size)
     old_tasks = len(inherited["history"]) if inherited else 0
-    is_own, old_classes = config.data.is_own, listed.tasks[old_tasks].num_old
-    survey = ranks.on_main(partial(take_survey, listed, is_own, old_classes))
+    survey = ranks.on_main(partial(take_survey, listed, config.data.is_own))
     if survey.faults and (source or not begun):
         raise UnreadableImages(survey.faults)
     settle_bit_depth(config, survey.grey_bits, bool(begun))
@@ -125,7 +127,20 @@ def _run(
     scenario = record.admit_images(survey, source or checkpoint, ranks, known_in)
     stack.enter_context(reporting_unreadable(folder.path, scenario))
     stack.callback(setattr, signals, "deferred", False)  # that search can take minutes
-    log_classes(scenario)
+    keeper, counts = None, scenario.counts()
+    if method.keeps_features:
+        store = FeatureStore(earlier["features"] if (earlier := source or checkpoint or inherited) else None)
+        intake = ranks.on_main(partial(take_in, scenario, store.state(), config.data.is_own))
+        keeper, counts = FeatureKeeper(scenario, store, intake), intake.counts
+        del earlier
+        if not (
+            config.model._target_
+            or (config.model.backbone.startswith(TIMM_PREFIX) and config.model.pretrained)
+        ):
+            log.warning(
+                "The backbone is not pretrained, and this method leaves its random weights as they are."
+            )
+    log_classes(scenario.class_names, counts)
     if source:  # from here on, the run is as if it had trained those tasks and been stopped
         checkpoint = record.checkpoint_of(shared_state(source, config, scenario, method), source["runtime"])
         if ranks.is_main:
@@ -138,6 +153,8 @@ def _run(
             return record.conclude(checkpoint, ranks, newly_learnt=False)
         runtime.keep_precision(checkpoint["runtime"]["precision"])
         check_bank_size(config, scenario, runtime)
+    elif inherited and method.keeps_features:  # so that new features are rounded as the kept ones were
+        runtime.keep_precision(inherited["runtime"]["precision"])
     used = _describe(config, runtime, loader_name, why)
     check_fast_paths(config, runtime, loader_name, loader, scenario.train)
     state = checkpoint or inherited
@@ -160,7 +177,9 @@ def _run(
     if ranks.is_main:
         record.folder.write_config(config)
     saver = Saver(write, config.run.save_every, ranks, signals)
-    learner = Learner(config, scenario, method, runtime, loader, monitor, stack.enter_context(closing(saver)))
+    learner = Learner(
+        config, scenario, method, runtime, loader, monitor, stack.enter_context(closing(saver)), keeper
+    )
     if state:
         learner.restore(state)
     del state, checkpoint, source, survey  # each can be large
@@ -183,7 +202,12 @@ def _run(
     # The results, and what `cpns add` needs.
     saver.wait()
     final = LearntState(
-        model={}, memory=learner.memory.state(), prototypes=None, history=learner.history, progress=None
+        model={},
+        memory=learner.memory.state(),
+        features=keeper.store.state() if keeper else None,
+        prototypes=None,
+        history=learner.history,
+        progress=None,
     )
     return record.conclude(stored(final), ranks, newly_learnt=True)
 

@@ -7,7 +7,7 @@ from cpns.configs.schema import Config, learning_settings
 from cpns.configs.stored import restore_config
 from cpns.engine.memory.exemplars import Memory, quota
 from cpns.engine.methods.base import Method
-from cpns.engine.storage.checkpoint import Checkpoint, LearntState, Progress, finished_tasks
+from cpns.engine.storage.checkpoint import Checkpoint, LearntState, finished_tasks, past_the_stages
 from cpns.engine.training.first_task import FirstTask, is_the_same, learnt_weights
 from cpns.pipelines.scenario import Scenario
 
@@ -52,9 +52,13 @@ def require_shareable(source: Checkpoint, config: Config, scenario: Scenario, me
     is_balanced = len(set(source["image_counts"])) == 1  # the prior then adds nothing
     if "prior" in (earlier.train.rebalance, config.train.rebalance) and not is_balanced and len(tasks) == 1:
         changing += among("train.rebalance")
+    if method.keeps_features or source["features"]:  # a solved head has no step to try
+        changing += [key for key in among("method.", "plugin.") if key not in changing]
     if changing:
         refuse(changing)
-    if tried := among("method.", "plugin.", "train.later.", "train.rebalance"):
+    if not method.keeps_features and (
+        tried := among("method.", "plugin.", "train.later.", "train.rebalance")
+    ):
         learnt = learnt_weights(earlier, tasks[0], source["model"])
         if not is_the_same(earlier, config, tasks[0], learnt, _same_classes(earlier, config)):
             refuse(among("method.", "plugin.") or tried)
@@ -67,6 +71,7 @@ def shared_state(source: Checkpoint, config: Config, scenario: Scenario, method:
         return LearntState(
             model=source["model"],
             memory=source["memory"],
+            features=source["features"],
             prototypes=source["prototypes"],
             history=source["history"],
             progress=None,
@@ -75,19 +80,13 @@ def shared_state(source: Checkpoint, config: Config, scenario: Scenario, method:
     first.take(learnt_weights(earlier, task, source["model"]))
     memory = Memory(config.memory, method.reserved_share, scenario, config.seed)
     memory.begin(task)
-    past_the_stages = Progress(
-        stage=len(first.stages),
-        step=0,
-        steps_per_epoch=1,
-        ranks=1,
-        optimizers={},
-        seconds=record["seconds"],
-        time=record["time"],
-        steps=record["steps"],
-    )
-    model = dict(first.method.state_dict())
     return LearntState(
-        model=model, memory=memory.state(), prototypes=None, history=[], progress=past_the_stages
+        model=dict(first.method.state_dict()),
+        memory=memory.state(),
+        features=None,
+        prototypes=None,
+        history=[],
+        progress=past_the_stages(len(first.stages), record),
     )
 
 

@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import torch
 
 from cpns.configs.errors import UserError
@@ -27,7 +26,7 @@ def stage_epochs(config: Config, stage: Stage, images: int) -> int:
 
 def task_sizes(config: Config, scenario: Scenario) -> list[int]:
     """The number of training images of each task, exemplars included."""
-    counts = np.bincount(scenario.train.labels)
+    counts = scenario.counts()[0]
     return [
         int(counts[task.num_old : task.num_seen].sum())
         + int(counts[: task.num_old].clip(max=quota(config.memory, max(task.num_old, 1))).sum())

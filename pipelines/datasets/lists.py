@@ -78,7 +78,7 @@ def load_list(file: Path, hold_out: bool = True) -> Dataset:
         labels = np.array([label_of[entry.label] for entry in chosen], np.int64)
         return ImageSet(labels, [paths[entry] for entry in chosen], given_keys=keys)
 
-    return Dataset(names, image_set(train), image_set(test))
+    return Dataset(names, image_set(train), image_set(test), has_test_split=scored is not None)
 
 
 def read_entries(file: Path) -> list[Entry]:

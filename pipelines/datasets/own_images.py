@@ -70,7 +70,7 @@ def _load_tree(root: Path, min_classes: int, resuming: bool, hold_out: bool) -> 
     tested = np.bincount(test.labels, minlength=len(names))
     if untested := [names[label] for label in np.flatnonzero(tested == 0)]:
         log.warning("There is no test image of %s, so accuracy leaves that out.", name_some(untested))
-    return Dataset(names, train, test)
+    return Dataset(names, train, test, has_test_split=test_folder is not None)
 
 
 def _classes(split: Path) -> dict[str, str]:
@@ -116,10 +116,7 @@ def _hold_out(folder: Path, groups: Iterator[list[str]]) -> tuple[ImageSet, Imag
             yield group
 
     train, test = pack_groups(folder, marked()).partition(np.concatenate(masks))
-    log.info(
-        "%s has no test split, so a fifth of each class is held out: %s images to train on, %s to test on.",
-        *(folder, f"{len(train):,}", f"{len(test):,}"),
-    )
+    log.info("%s has no test split, so a fifth of each class is held out.", folder)
     return train, test
 
 

@@ -12,7 +12,7 @@ from cpns.engine.methods.build import make_method
 from cpns.engine.models.backbones import build_extractor
 from cpns.pipelines.augment.policy import make_policy
 from cpns.pipelines.scenario import split_into_tasks
-from support import PAIRS
+from support import PAIRS, SOLVED
 
 CLASSES = {"cifar100": 100, "imagenet100": 100, "imagenet1k": 1000, "cub200": 200}
 SINGLE = ("finetune", "lwf", "lwf_replay", "icarl", "bic", "lucir")
@@ -118,7 +118,7 @@ def test_every_other_pair_is_refused_with_the_valid_ones():
     assert len(PAIRS) == 20
     with pytest.raises(UserError, match="plugin=cpns does not go with method=icarl"):
         preset("cifar100", "icarl", "cpns")
-    for method, plugin in set(product(components("method"), hosts())) - set(PAIRS):
+    for method, plugin in set(product(components("method"), hosts())) - {*PAIRS, *product(SOLVED, ["none"])}:
         with pytest.raises(UserError) as refusal:
             check_pair(method, plugin)
         for other_method, other_plugin in PAIRS:

@@ -23,11 +23,11 @@ _SPELLINGS = (
         "Finetune",
         "Joint",
     ),
-    *("CPNS", "CafeBoost", "GeoDL", "CwD", "CSCCT"),
+    *("NCM", "Ridge", "RanPAC", "CPNS", "CafeBoost", "GeoDL", "CwD", "CSCCT"),
 )
 _TITLES = {title.lower().replace("-", "_"): title for title in _SPELLINGS}
 _MOST_TELLING = ("model.backbone", "scenario.", "memory.", "data.", "plugin.", "method.")
-_SYMBOLS = {"plugin.lam": "λ", "plugin.gamma": "γ", "plugin.beta": "β"}
+_SYMBOLS = {"plugin.lam": "λ", "method.lam": "λ", "plugin.gamma": "γ", "plugin.beta": "β"}
 _SETTINGS_IN_A_LABEL = 3
 _LONGEST_VALUE = 30
 

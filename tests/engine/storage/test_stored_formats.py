@@ -73,7 +73,7 @@ def test_the_time_that_a_first_version_checkpoint_did_not_divide_is_kept_whole(t
     results = train(run, *SMALLEST)
     earlier = stored["history"][0]["seconds"] + stored["progress"]["seconds"]
     assert results["time"]["not_recorded"] == pytest.approx(earlier)
-    assert results["time"]["steps"] > 0 and checkpoint_of(run)["version"] == 3
+    assert results["time"]["steps"] > 0 and checkpoint_of(run)["version"] == 4
 
 
 def test_a_first_version_checkpoint_of_many_ranks_goes_on_at_its_epoch(tmp_path):

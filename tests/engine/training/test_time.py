@@ -40,7 +40,7 @@ def test_the_parts_add_up_also_over_a_resumed_run(tmp_path, monkeypatch, ranks):
         train(tmp_path, *settings, ranks=ranks)
     results = train(tmp_path, *settings, ranks=ranks)
     assert sum(results["time"].values()) == pytest.approx(results["seconds"], rel=0.05)
-    unused = {"compile"} if ranks is CPU else set()
+    unused = {"features", "solving", *(["compile"] if ranks is CPU else [])}
     assert {part for part, seconds in results["time"].items() if seconds > 0} == set(PARTS) - unused
 
 

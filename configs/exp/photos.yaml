@@ -1,0 +1,9 @@
+# @package _global_
+# A user's own photos, a few to a few thousand a class: a solved head on a frozen backbone.
+defaults:
+  - override /dataset: folder
+  - override /method: ranpac
+scenario: {order: native, increment: 100000}  # one task
+model: {backbone: timm/vit_small_patch14_dinov2.lvd142m}
+eval: {batch_size: 32}
+runtime: {precision: fp32}  # as `predict` and an export compute, on any machine

@@ -1,0 +1,136 @@
+"""`cpns edit`: a copy of a run, with classes taken out or named otherwise."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from difflib import get_close_matches
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from cpns.configs.compose import require_outside
+from cpns.configs.errors import UserError
+from cpns.configs.schema import Config, ScenarioSettings
+from cpns.configs.stored import restore_config
+from cpns.engine.evaluation.evaluator import read_in_parts
+from cpns.engine.evaluation.metrics import score
+from cpns.engine.inference.trained import rebuild_method
+from cpns.engine.memory.exemplars import StoredMemory
+from cpns.engine.memory.features import FeatureStore
+from cpns.engine.methods.base import Method
+from cpns.engine.starting.comparison import compare_by_class
+from cpns.engine.storage.checkpoint import Checkpoint, TaskRecord
+from cpns.engine.storage.kept_images import copy_images
+from cpns.engine.storage.names import refuse_a_runs_file
+from cpns.engine.storage.results import results_from
+from cpns.engine.storage.run_folder import RunFolder, finished_checkpoint
+from cpns.pipelines.index import name_some, nfc
+from cpns.pipelines.scenario import Task
+
+
+def edit(run: Path, out: Path, remove: Sequence[str], rename: Mapping[str, str]) -> dict[str, Any]:
+    """`out` appears whole or not at all."""
+    if not (remove or rename):
+        raise UserError("Say what to change, with --remove CLASS or --rename OLD=NEW.")
+    require_outside(out, run, "--out")
+    refuse_a_runs_file(out)
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise UserError(f"{out} exists already. Choose another --out.")
+    source, before = RunFolder(run), finished_checkpoint(run)
+    kept, names = _new_classes(before["classes"], remove, rename)
+    config = restore_config(before["config"])
+    method, after = rebuild_method(before, config), before
+    if remove:
+        after = _without_classes(before, method, kept)
+    config.run.dir, config.run.source, config.run.start_from = str(out), None, None
+    sizes = [record["classes"] for record in after["history"]]
+    # So that no report takes it for a run of the recipe that it came from.
+    config.scenario = ScenarioSettings(increment=sizes, classes=names)
+    after = _named(after, names, config)
+    results = results_from(after, method.rule, finished=True)
+
+    out.resolve().parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=out.resolve().parent, prefix=f".{out.name}.") as scratch:
+        folder = RunFolder(Path(scratch) / "run")
+        with folder.claim():
+            folder.write_config(config)
+            folder.write_checkpoint(after)
+            folder.write_results(results)
+            for task in () if remove else source.kept_tasks():
+                folder.keep_task(_named(source.read_task(task), names, config))
+            if source.kept_images.exists():
+                copy_images(source.kept_images, folder.kept_images, before["classes"], names)
+        os.replace(folder.path, out.resolve())
+    if after["features"]:
+        results["by_class"] = compare_by_class(before, after, dict(enumerate(kept)))
+    return results
+
+
+def _new_classes(
+    classes: list[str], remove: Sequence[str], rename: Mapping[str, str]
+) -> tuple[list[int], list[str]]:
+    """The labels that stay, and their names from now on."""
+    known = list(map(nfc, classes))
+    gone, renamed = set(map(nfc, remove)), {nfc(old): nfc(new) for old, new in rename.items()}
+    for name in sorted({*gone, *renamed} - {*known}):
+        examples = name_some(list(map(repr, get_close_matches(name, known) or known)))
+        raise UserError(f"The run has no class {name!r}. It has {examples}.")
+    for name in gone & renamed.keys():
+        raise UserError(f"{name!r} cannot be both removed and renamed.")
+    kept = [label for label, name in enumerate(known) if name not in gone]
+    names = [renamed.get(known[label], classes[label]) for label in kept]
+    if len(kept) < 2:
+        raise UserError("A model needs at least 2 classes, and fewer would be left.")
+    for name, count in Counter(map(nfc, names)).items():
+        if count > 1 or not name:
+            raise UserError(f"Two classes would be named {name!r}." if name else "A class needs a name.")
+    return kept, names
+
+
+def _without_classes(checkpoint: Checkpoint, method: Method, kept: list[int]) -> Checkpoint:
+    """The earlier tasks' scores describe models that knew those classes, so all that stay form one task."""
+    if not checkpoint["features"]:
+        raise UserError(
+            f"method={checkpoint['config']['method']['name']} has trained each class into its network, "
+            "so none can be removed. Train anew without it. A run of +exp=photos can remove classes."
+        )
+    started, store = time.perf_counter(), FeatureStore(checkpoint["features"]).of_classes(kept)
+    learnt, held_out = store.split(held_out=False), store.split(held_out=True)
+    if not len(held_out.labels):
+        raise UserError(
+            "The classes that would be left have no held-out image. Add more photos of them first."
+        )
+    with torch.no_grad():
+        chosen = method.fit(learnt, held_out)
+    logits = read_in_parts(method.classifier(), held_out.features)
+    seconds, nothing = time.perf_counter() - started, [torch.empty(0, dtype=torch.int64)] * len(kept)
+    record = TaskRecord(
+        classes=len(kept),
+        scores={"head": score(logits, held_out.labels, [Task(0, 0, len(kept))])},
+        parameters=method.classifier().size(),
+        stored_images=0,
+        chosen=chosen,
+        seconds=seconds,
+        time={"solving": seconds},
+        steps=0,
+    )
+    return checkpoint | {
+        "model": dict(method.state_dict()),
+        "features": store.state(),
+        "memory": StoredMemory(exemplars=nothing, reserved=nothing),
+        "history": [record],
+        "image_counts": torch.bincount(learnt.labels).tolist(),
+    }
+
+
+def _named(checkpoint: Checkpoint, names: list[str], config: Config) -> Checkpoint:
+    return checkpoint | {
+        "classes": names[: sum(record["classes"] for record in checkpoint["history"])],
+        "config": asdict(config),
+        "inherited_tasks": len(checkpoint["history"]),
+        "edited": True,
+    }

@@ -1,0 +1,121 @@
+"""Which of a scenario's images a run on a frozen backbone has yet to read, and which it holds out."""
+
+import logging
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cpns.configs.errors import UserError
+from cpns.engine.memory.features import StoredFeatures
+from cpns.pipelines.decode import naming_faults
+from cpns.pipelines.index import ImageSet, hash64, name_some, rows_by_label
+from cpns.pipelines.reading import in_threads
+from cpns.pipelines.scenario import Scenario
+
+log = logging.getLogger("cpns")
+_HELD_OUT_BELOW = 2**63 // 5  # digests are uniform below 2⁶³
+
+
+@dataclass(frozen=True)
+class Intake:
+    """An entry for each image that waits."""
+
+    is_test: NDArray[np.bool_]  # which of the scenario's two sets has it
+    ids: NDArray[np.int64]  # its row there
+    labels: NDArray[np.int64]
+    digests: NDArray[np.int64]
+    held_out: NDArray[np.bool_]
+    counts: NDArray[np.int64]  # [2, classes]: the learnt and the held-out images, once all have been read
+
+
+def take_in(scenario: Scenario, stored: StoredFeatures, is_own: bool) -> Intake:
+    """A class counts a content once, and as a training image if both splits have it.
+
+    A benchmark keeps its copies, so that its figures are over the same images as the papers'.
+    """
+    sets, classes = list(scenario.splits.values()), len(scenario.class_names)
+    is_test = np.repeat([False, True], list(map(len, sets)))
+    ids = np.concatenate([np.arange(len(images)) for images in sets])
+    labels = np.concatenate([images.labels for images in sets])
+    digests = [digest for images in sets for digest in _digests(images)]
+    if not is_own:
+        digests = _told_apart(digests)
+    known = set(zip(stored["labels"].tolist(), stored["digests"].tolist(), strict=True))
+    fresh, owner = [], {digest: label for label, digest in known}
+    twins: dict[int, int] = {}  # rows that another class has too, and that class
+    for row, (label, digest) in enumerate(zip(labels.tolist(), digests, strict=True)):
+        if (label, digest) not in known:
+            known.add((label, digest))
+            fresh.append(row)
+            if owner.setdefault(digest, label) != label:
+                twins[row] = owner[digest]
+    if twins:
+        paths = [sets[int(is_test[row])].paths for row in twins]
+        names = [own[ids[row]] if own else f"image {ids[row]}" for row, own in zip(twins, paths, strict=True)]
+        _report_twins(twins, names, labels, fresh, stored, scenario.class_names)
+    if repeated := len(labels) - len(fresh):
+        log.info("%s of the %s images are known already, or are copies.", f"{repeated:,}", f"{len(labels):,}")
+
+    counts = np.zeros((2, classes), np.int64)
+    np.add.at(counts, (stored["held_out"].long().numpy(), stored["labels"].numpy()), 1)
+    labels, contents, held_out = labels[fresh], np.array(digests, np.int64)[fresh], is_test[fresh]
+    if not scenario.has_test_split:
+        for label, rows in rows_by_label(labels).items():
+            held_out[rows] = _hold_out(contents[rows], *counts[:, label])
+    np.add.at(counts, (held_out.astype(np.int64), labels), 1)
+    scenario.require_test_images(counts[1])
+    return Intake(is_test[fresh], ids[fresh], labels, contents, held_out, counts)
+
+
+def _digests(images: ImageSet) -> list[int]:
+    if images.paths is None:
+        assert images.pixels is not None
+        return [hash64(pixels.tobytes()) >> 1 for pixels in images.pixels]
+
+    def digest(path: str) -> int:
+        with naming_faults(path):
+            return hash64(Path(path).read_bytes()) >> 1
+
+    return list(in_threads(digest, images.paths, min(64, 1 + len(images) // 1000)))
+
+
+def _told_apart(digests: list[int]) -> list[int]:
+    earlier: dict[int, int] = defaultdict(int)
+    distinct = []
+    for digest in digests:
+        distinct.append(digest ^ earlier[digest])
+        earlier[digest] += 1
+    return distinct
+
+
+def _hold_out(digests: NDArray[np.int64], learnt: int, held: int) -> NDArray[np.bool_]:
+    """Of one class's new images. Content alone decides, so it does not matter which arrive together.
+
+    Only a small class needs the bounds: at most half of its images, and at least one of two or more.
+    """
+    most = (learnt + held + len(digests)) // 2
+    count = np.clip(np.count_nonzero(digests < _HELD_OUT_BELOW), min(1, most) - held, most - held)
+    return digests.argsort().argsort() < count
+
+
+def _report_twins(
+    twins: dict[int, int],
+    files: list[str],
+    labels: NDArray[np.int64],
+    fresh: list[int],
+    stored: StoredFeatures,
+    classes: list[str],
+) -> None:
+    """A few are slips in labelling. A whole class of them is a known class under another name."""
+    has_its_own = {*labels[[row for row in fresh if row not in twins]].tolist(), *stored["labels"].tolist()}
+    for row, other in twins.items():
+        if labels[row] not in has_its_own:
+            raise UserError(
+                f"Every image of {classes[labels[row]]} is also in another class, such as {classes[other]}. "
+                "Take one of the two out. `cpns edit --rename` gives a learnt class another name."
+            )
+    both = [f"{file} (also {classes[other]})" for file, other in zip(files, twins.values(), strict=True)]
+    log.warning("These images are in two classes, and count in both: %s.", name_some(both, 10))

@@ -1,0 +1,120 @@
+"""Ridge regression from features to classes, in float64, with every class weighing the same.
+
+n images, M columns, C classes. With h_i an image's columns, y_i its one-hot label and w_i = 1 / (its class's
+size), W minimises Σ w_i ‖h_i W − y_i‖² + λ‖W‖². Let A and B hold the rows √w_i h_i and √w_i y_i. Then
+
+    W = (AᵀA + λI)⁻¹ AᵀB  =  Aᵀ (AAᵀ + λI)⁻¹ B.
+
+The primal form, on the left, solves M equations, and its sums AᵀA and AᵀB gain a term for each new class. The
+dual solves n, and serves while n ≤ M.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cpns.configs.errors import UserError
+
+_ROWS_AT_ONCE = 1024
+_ROWS_LEFT_OUT = 2000  # about so many judge a λ, in equal numbers from each class
+_EXPONENTS, _FIRST_EXPONENT = range(-8, 9), -3
+
+
+class Sums(NamedTuple):
+    """Of the first classes, which had `counts` images. Only the lower triangle of `gram` has meaning."""
+
+    counts: Tensor  # [classes]
+    gram: Tensor  # AᵀA, [M, M]
+    means: Tensor  # BᵀA, [classes, M]: each class's mean h
+
+
+class Ridge:
+    def __init__(
+        self, features: Tensor, labels: Tensor, lift: Callable[[Tensor], Tensor], earlier: Sums | None = None
+    ) -> None:
+        """`labels` rise, and `lift` maps features to columns. `earlier` saves work, and is overwritten."""
+        self._features, self._labels, self._lift = features, labels, lift
+        self._counts = torch.bincount(labels)
+        self._roots = self._counts.double().rsqrt()[labels, None]
+        self.sums: Sums | None = None
+        if len(labels) <= (columns := self._rows(slice(1)).shape[1]):
+            self._a = self._rows(slice(None))
+            self._gram = self._a.new_zeros(len(labels), len(labels))
+            _add_lower(self._gram, self._a.T)
+            self._right = self._targets(slice(None))
+        else:
+            self.sums = self._sums(earlier, columns)
+            self._gram, self._right = self.sums.gram, self.sums.means.T
+
+    def weights(self, lam: float) -> Tensor:
+        """[M, C]"""
+        if (factor := self._factor(lam)) is None:
+            raise UserError(f"λ = {lam:g} is too small for these images in float64. Raise method.lam.")
+        solution = torch.cholesky_solve(self._right, factor)
+        return solution if self.sums else self._a.T @ solution
+
+    def best_lam(self) -> float:
+        """The power of ten at which the left-out error stops falling."""
+        error, exponent = cache(lambda exponent: self.left_out_error(10.0**exponent)), _FIRST_EXPONENT
+        for step in (1, -1):
+            while exponent + step in _EXPONENTS and error(exponent + step) < error(exponent):
+                exponent += step
+        return 10.0**exponent
+
+    def left_out_error(self, lam: float) -> float:
+        """The squared error on a training image of the solution without it, as a mean over the classes.
+
+        It takes no second solution. The residual without image i is its residual with it, over 1 − its
+        leverage a_i (AᵀA + λI)⁻¹ a_iᵀ. In the dual that quotient is α_i / K⁻¹_ii, for K = AAᵀ + λI, Kα = B.
+        A class's only image says nothing of λ, since no solution without it knows its class.
+        """
+        if (factor := self._factor(lam)) is None:
+            return float("inf")
+        counts, labels = self._counts, self._labels
+        judges = counts.clamp(max=-(-_ROWS_LEFT_OUT // len(counts))) * (counts > 1)
+        place = torch.arange(len(labels), device=labels.device) - (counts.cumsum(0) - counts)[labels]
+        rows = (place < judges[labels]).nonzero()[:, 0]
+        solution = torch.cholesky_solve(self._right, factor)
+        probes = self._rows(rows) if self.sums else F.one_hot(rows, len(labels)).double()
+        forms = torch.linalg.solve_triangular(factor, probes.T, upper=False).square_().sum(0)[:, None]
+        residuals = (
+            (self._targets(rows) - probes @ solution) / (1 - forms) if self.sums else solution[rows] / forms
+        )
+        errors = (residuals / self._roots[rows]).square().sum(1)
+        return float((errors / judges[labels[rows]]).sum() / judges.count_nonzero().clamp(min=1))
+
+    def _rows(self, rows: slice | Tensor) -> Tensor:
+        return self._lift(self._features[rows].double()) * self._roots[rows]
+
+    def _targets(self, rows: slice | Tensor) -> Tensor:
+        return F.one_hot(self._labels[rows], len(self._counts)) * self._roots[rows]
+
+    def _sums(self, earlier: Sums | None, columns: int) -> Sums:
+        """They start anew if a class has gone, to leave no trace of it, or has grown, which reweighs it."""
+        means = self._roots.new_zeros(len(self._counts), columns)
+        if earlier and torch.equal(earlier.counts, self._counts[: len(earlier.counts)]):
+            gram, done = earlier.gram, int(earlier.counts.sum())
+            means[: len(earlier.counts)] = earlier.means
+        else:
+            gram, done = means.new_zeros(columns, columns), 0
+        for start in range(done, len(self._labels), _ROWS_AT_ONCE):
+            a = self._rows(rows := slice(start, start + _ROWS_AT_ONCE))
+            _add_lower(gram, a)
+            means.index_add_(0, self._labels[rows], a * self._roots[rows])
+        return Sums(self._counts, gram, means)
+
+    def _factor(self, lam: float) -> Tensor | None:
+        shifted = self._gram.clone()
+        shifted.diagonal().add_(lam)
+        factor, failed = torch.linalg.cholesky_ex(shifted)
+        return None if failed else factor
+
+
+def _add_lower(gram: Tensor, a: Tensor) -> None:
+    """Adds aᵀa to the blocks that reach the lower triangle: half the work, and all that Cholesky reads."""
+    for start in range(0, len(gram), 512):
+        gram[start:, start : start + 512].addmm_(a[:, start:].T, a[:, start : start + 512])

@@ -1,0 +1,54 @@
+"""A head that is solved and not trained. Its logits are calibrated, and it can say "none of these"."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cpns.engine.models.calibration import class_means, inverse_temperature, keeping_threshold
+from cpns.engine.models.numerics import l2_normalize
+
+
+class Resizable(nn.Module):
+    """Its buffers' shapes depend on the images that it has seen, so it takes those of a checkpoint."""
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
+        for name, buffer in list(self.named_buffers(recurse=False)):
+            setattr(self, name, torch.empty_like(state[prefix + name], device=buffer.device))
+        super()._load_from_state_dict(state, prefix, *others)
+
+
+class SolvedHead(Resizable):
+    projection: Tensor  # [width, columns]; with no columns, the head reads the unit features themselves
+    weight: Tensor  # [classes, columns or width], over the temperature
+    means: Tensor  # [classes, width], of the unit features
+    threshold: Tensor
+
+    def __init__(self, width: int = 0, columns: int = 0) -> None:
+        super().__init__()
+        # At this scale ‖ReLU(fR)‖ ≈ ‖f‖ = 1, so a λ means the same with any number of columns.
+        self.register_buffer("projection", torch.randn(width, columns) * (2 / max(columns, 1)) ** 0.5)
+        self.register_buffer("weight", torch.empty(0, columns or width))
+        self.register_buffer("means", torch.empty(0, width))
+        self.register_buffer("threshold", torch.zeros(()))
+
+    def lift(self, features: Tensor) -> Tensor:
+        unit = l2_normalize(features)
+        return (unit @ self.projection.to(unit.dtype)).relu() if self.projection.numel() else unit
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.lift(features) @ self.weight.T
+
+    def rejection_score(self, features: Tensor) -> Tensor:
+        """[n]. Above 0, an image is unlike every class."""
+        return self.threshold - (l2_normalize(features) @ l2_normalize(self.means).T).amax(1)
+
+    def remember_means(self, features: Tensor, labels: Tensor) -> None:
+        self.means = class_means(l2_normalize(features), labels).float()
+
+    def calibrate(self, weight: Tensor, features: Tensor, labels: Tensor) -> None:
+        """Take the `weight`, with the temperature and the threshold that suit these held-out images."""
+        self.weight, parts = weight.float().contiguous(), features.split(4096)
+        self.weight *= inverse_temperature(torch.cat(list(map(self, parts))), labels)
+        self.threshold.zero_()
+        self.threshold.copy_(keeping_threshold(-torch.cat(list(map(self.rejection_score, parts)))))

@@ -1,0 +1,40 @@
+"""What `cpns add` or `cpns edit` did to each class of a run that keeps features."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cpns.engine.memory.features import FeatureStore
+from cpns.engine.models.solved_head import SolvedHead
+from cpns.engine.storage.checkpoint import Checkpoint
+
+
+def compare_by_class(
+    before: Checkpoint, after: Checkpoint, old_label: dict[int, int]
+) -> list[dict[str, Any]]:
+    """For each class of `after`, the accuracy of both models in percent, on the same held-out images.
+
+    `old_label` maps the classes that `before` has too. An accuracy is None without the class or an image.
+    """
+    features, labels = FeatureStore(after["features"]).split(held_out=True)
+    classes = len(after["classes"])
+    counts = torch.bincount(labels, minlength=classes).tolist()
+
+    def percent(model: Checkpoint, label_of: dict[int, int]) -> list[float | None]:
+        wanted = torch.tensor([label_of.get(label, -1) for label in range(classes)])[labels]
+        hits = torch.bincount(labels[_predicted(model, features) == wanted], minlength=classes).tolist()
+        return [100 * hits[c] / counts[c] if counts[c] and c in label_of else None for c in range(classes)]
+
+    columns = (counts, percent(before, old_label), percent(after, dict(enumerate(range(classes)))))
+    return [
+        {"label": name, "held_out": count, "before": then, "after": now}
+        for name, count, then, now in zip(after["classes"], *columns, strict=True)
+    ]
+
+
+def _predicted(checkpoint: Checkpoint, features: Tensor) -> Tensor:
+    """The head alone is built: the backbone would take longer than all the rest."""
+    head = SolvedHead()
+    head.load_state_dict({name: checkpoint["model"][f"head.{name}"] for name in head.state_dict()})
+    return torch.cat([head(part).argmax(1) for part in features.split(4096)])
