@@ -15,7 +15,7 @@ from cpns.engine.models.ridge import Ridge, Sums
 from cpns.engine.models.solved_head import Resizable, SolvedHead
 from cpns.pipelines.scenario import Task
 
-_GROWTH_FOR_A_NEW_LAM = 1.25  # the best power of ten moves slowly, and a search takes several solutions
+_GROWTH_FOR_A_NEW_LAM = 1.25  # the best moves slowly, and a search takes several solutions
 
 
 class ClosedForm(Method, Resizable):
@@ -84,7 +84,9 @@ class RidgeRegression(ClosedForm):
         elif len(learnt.labels) >= _GROWTH_FOR_A_NEW_LAM * self.lam_chosen_on:
             self.lam.fill_(ridge.best_lam())
             self.lam_chosen_on.fill_(len(learnt.labels))
-        return ridge.weights(float(self.lam)).T, {"lam": float(self.lam)}
+        # The fewer a class's images, the lower a new one scores. Classes of one size are left as they rank.
+        counts = torch.bincount(learnt.labels).double()
+        return (ridge.weights(float(self.lam)) * (counts + 1) / counts).T, {"lam": float(self.lam)}
 
 
 class RanPac(RidgeRegression):
@@ -94,4 +96,4 @@ class RanPac(RidgeRegression):
 
     @dataclass
     class Settings(RidgeRegression.Settings):
-        columns: int = setting(10_000, POSITIVE, at_most(30_000))
+        columns: int = setting(4000, POSITIVE, at_most(30_000))

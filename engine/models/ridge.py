@@ -21,7 +21,7 @@ from cpns.configs.errors import UserError
 
 _ROWS_AT_ONCE = 1024
 _ROWS_LEFT_OUT = 2000  # about so many judge a λ, in equal numbers from each class
-_EXPONENTS, _FIRST_EXPONENT = range(-8, 9), -3
+_LAMS = [float(f"{digit}e{exponent}") for exponent in range(-8, 8) for digit in (1, 3)]
 
 
 class Sums(NamedTuple):
@@ -58,12 +58,12 @@ class Ridge:
         return solution if self.sums else self._a.T @ solution
 
     def best_lam(self) -> float:
-        """The power of ten at which the left-out error stops falling."""
-        error, exponent = cache(lambda exponent: self.left_out_error(10.0**exponent)), _FIRST_EXPONENT
+        """Where the left-out error stops falling, on a walk from a λ that suits unit-length rows."""
+        error, at = cache(lambda at: self.left_out_error(_LAMS[at])), _LAMS.index(1e-3)
         for step in (1, -1):
-            while exponent + step in _EXPONENTS and error(exponent + step) < error(exponent):
-                exponent += step
-        return 10.0**exponent
+            while 0 <= at + step < len(_LAMS) and error(at + step) < error(at):
+                at += step
+        return _LAMS[at]
 
     def left_out_error(self, lam: float) -> float:
         """The squared error on a training image of the solution without it, as a mean over the classes.

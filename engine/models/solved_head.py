@@ -20,8 +20,9 @@ class Resizable(nn.Module):
 
 class SolvedHead(Resizable):
     projection: Tensor  # [width, columns]; with no columns, the head reads the unit features themselves
-    weight: Tensor  # [classes, columns or width], over the temperature
+    weight: Tensor  # [classes, columns or width]
     means: Tensor  # [classes, width], of the unit features
+    sharpness: Tensor  # 1 / temperature
     threshold: Tensor
 
     def __init__(self, width: int = 0, columns: int = 0) -> None:
@@ -30,6 +31,7 @@ class SolvedHead(Resizable):
         self.register_buffer("projection", torch.randn(width, columns) * (2 / max(columns, 1)) ** 0.5)
         self.register_buffer("weight", torch.empty(0, columns or width))
         self.register_buffer("means", torch.empty(0, width))
+        self.register_buffer("sharpness", torch.ones(()))
         self.register_buffer("threshold", torch.zeros(()))
 
     def lift(self, features: Tensor) -> Tensor:
@@ -37,11 +39,19 @@ class SolvedHead(Resizable):
         return (unit @ self.projection.to(unit.dtype)).relu() if self.projection.numel() else unit
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.lift(features) @ self.weight.T
+        return self.sharpness * self._scores(features)
 
     def rejection_score(self, features: Tensor) -> Tensor:
         """[n]. Above 0, an image is unlike every class."""
-        return self.threshold - (l2_normalize(features) @ l2_normalize(self.means).T).amax(1)
+        return self.threshold - self._familiarity(features)
+
+    def _scores(self, features: Tensor) -> Tensor:
+        return self.lift(features) @ self.weight.T
+
+    def _familiarity(self, features: Tensor) -> Tensor:
+        """The best score tells a similar, unknown class best, and the best cosine an unrelated picture."""
+        cosines = l2_normalize(features) @ l2_normalize(self.means).T
+        return self._scores(features).amax(1) + cosines.amax(1)
 
     def remember_means(self, features: Tensor, labels: Tensor) -> None:
         self.means = class_means(l2_normalize(features), labels).float()
@@ -49,6 +59,5 @@ class SolvedHead(Resizable):
     def calibrate(self, weight: Tensor, features: Tensor, labels: Tensor) -> None:
         """Take the `weight`, with the temperature and the threshold that suit these held-out images."""
         self.weight, parts = weight.float().contiguous(), features.split(4096)
-        self.weight *= inverse_temperature(torch.cat(list(map(self, parts))), labels)
-        self.threshold.zero_()
-        self.threshold.copy_(keeping_threshold(-torch.cat(list(map(self.rejection_score, parts)))))
+        self.sharpness.fill_(inverse_temperature(torch.cat(list(map(self._scores, parts))), labels))
+        self.threshold.copy_(keeping_threshold(torch.cat(list(map(self._familiarity, parts)))))
