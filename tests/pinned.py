@@ -10,7 +10,7 @@ from cpns.configs.fields import flatten
 from cpns.configs.schema import learning_settings
 from cpns.engine.analysis.report.published import published_table
 from cpns.engine.training.preprocessing import settle_preprocessing
-from support import PAIRS, ROOT, logged, train
+from support import PAIRS, ROOT, SOLVED, logged, train
 
 FILE = ROOT / "tests/fixtures/pinned.json"
 REPORTS_PRESETS = ROOT / "engine/analysis/report/presets.json"
@@ -61,6 +61,7 @@ def curves(folder, method, plugin):
 def presets_for_reports():
     """Each published preset, and each command that has a published figure, by what differs from DER's."""
     names = [preset for preset in PRESETS if " " not in preset and preset not in OWN]
+    names += [f"{dataset}_{method}" for dataset in SPLITS for method in SOLVED]
     names += [arguments for source in published_table()["sources"] for arguments in source["figures"]]
     der, *others = (
         learning_settings(asdict(load_config(f"+exp={name}".split()))) for name in ["cifar100_der", *names]

@@ -41,11 +41,12 @@ def edit(run: Path, out: Path, remove: Sequence[str], rename: Mapping[str, str])
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise UserError(f"{out} exists already. Choose another --out.")
     source, before = RunFolder(run), finished_checkpoint(run)
+    source.require_finished()
     kept, names = _new_classes(before["classes"], remove, rename)
     config = restore_config(before["config"])
     method, after = rebuild_method(before, config), before
     if remove:
-        after = _without_classes(before, method, kept)
+        after, config.run.name = _without_classes(before, method, kept), None
     config.run.dir, config.run.source, config.run.start_from = str(out), None, None
     sizes = [record["classes"] for record in after["history"]]
     # So that no report takes it for a run of the recipe that it came from.

@@ -1,7 +1,7 @@
 """Which of a scenario's images a run on a frozen backbone has yet to read, and which it holds out."""
 
 import logging
-from collections import defaultdict
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -83,7 +83,7 @@ def _digests(images: ImageSet) -> list[int]:
 
 
 def _told_apart(digests: list[int]) -> list[int]:
-    earlier: dict[int, int] = defaultdict(int)
+    earlier: Counter[int] = Counter()
     distinct = []
     for digest in digests:
         distinct.append(digest ^ earlier[digest])
@@ -109,13 +109,14 @@ def _report_twins(
     stored: StoredFeatures,
     classes: list[str],
 ) -> None:
-    """A few are slips in labelling. A whole class of them is a known class under another name."""
-    has_its_own = {*labels[[row for row in fresh if row not in twins]].tolist(), *stored["labels"].tolist()}
+    """A few are slips in labelling. A new class that is mostly such is a known one under another name."""
+    sizes, shared = (Counter(labels[rows].tolist()) for rows in (fresh, list(twins)))
+    sizes.update(stored["labels"].tolist())
     for row, other in twins.items():
-        if labels[row] not in has_its_own:
+        if 2 * shared[labels[row]] > sizes[labels[row]]:
             raise UserError(
-                f"Every image of {classes[labels[row]]} is also in another class, such as {classes[other]}. "
-                "Take one of the two out. `cpns edit --rename` gives a learnt class another name."
+                f"Most images of {classes[labels[row]]} are also in another class, such as {classes[other]}. "
+                "Take them out of one of the two. `cpns edit` renames or removes a class that is learnt."
             )
     both = [f"{file} (also {classes[other]})" for file, other in zip(files, twins.values(), strict=True)]
     log.warning("These images are in two classes, and count in both: %s.", name_some(both, 10))

@@ -102,7 +102,7 @@ class Method(nn.Module, Component, ABC):
     rule = "head"  # the prediction rule that the method's paper reports: "head" or "nme"
     accepts_bank = False
     keeps_exemplars = True
-    keeps_features = False  # its extractors never change, so the run keeps each image's features for `fit`
+    keeps_features = False  # set by `ClosedForm`: the run keeps each image's features, and calls `fit`
     reserved_share = 0.0  # of each class's quota: images that only a stage on "reserved" data trains on
     capturable = True  # no loss reads a value on the CPU, so a step can be a CUDA graph
     reconstructed = False  # built without its paper's code or full description, which results then say

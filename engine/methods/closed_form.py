@@ -96,4 +96,4 @@ class RanPac(RidgeRegression):
 
     @dataclass
     class Settings(RidgeRegression.Settings):
-        columns: int = setting(4000, POSITIVE, at_most(30_000))
+        columns: int = setting(6000, POSITIVE, at_most(30_000))

@@ -25,9 +25,23 @@ def inverse_temperature(scores: Tensor, labels: Tensor) -> float:
     return unit * 10**low
 
 
-def keeping_threshold(familiarity: Tensor) -> Tensor:
-    """The highest that keeps `KEPT_PERCENT` of these images, less a margin for another machine's rounding."""
-    return familiarity.sort().values[len(familiarity) * (100 - KEPT_PERCENT) // 100] - 1e-4
+def keeping_threshold(familiarity: Tensor) -> float:
+    """It keeps at least `KEPT_PERCENT` of these images, and on average of new ones like them.
+
+    A new one lies below the kth lowest of n with probability k / (n + 1). With too few for k = 1, Student's
+    prediction interval reaches further down, and a single image gives no ground to reject anything.
+    """
+    values, count = familiarity.sort().values, len(familiarity)
+    rank = (count + 1) * (100 - KEPT_PERCENT) // 100
+    threshold = float(values[max(rank, 1) - 1])
+    if count == 1:
+        return threshold - 1000
+    if not rank:
+        from scipy.special import stdtrit
+
+        reach = stdtrit(count - 1, KEPT_PERCENT / 100) * (1 + 1 / count) ** 0.5
+        threshold = min(threshold, float(values.mean() - reach * values.std()))
+    return threshold - 1e-4  # for another machine's rounding
 
 
 def class_means(features: Tensor, labels: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ The primal form, on the left, solves M equations, and its sums AᵀA and AᵀB g
 dual solves n, and serves while n ≤ M.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -19,16 +20,16 @@ from torch.nn import functional as F
 
 from cpns.configs.errors import UserError
 
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE, _PANEL = 1024, 256
 _ROWS_LEFT_OUT = 2000  # about so many judge a λ, in equal numbers from each class
 _LAMS = [float(f"{digit}e{exponent}") for exponent in range(-8, 8) for digit in (1, 3)]
 
 
 class Sums(NamedTuple):
-    """Of the first classes, which had `counts` images. Only the lower triangle of `gram` has meaning."""
+    """Of the first classes, which had `counts` images."""
 
     counts: Tensor  # [classes]
-    gram: Tensor  # AᵀA, [M, M]
+    gram: Tensor  # AᵀA, as the flat `_panels` of its lower triangle
     means: Tensor  # BᵀA, [classes, M]: each class's mean h
 
 
@@ -43,7 +44,7 @@ class Ridge:
         self.sums: Sums | None = None
         if len(labels) <= (columns := self._rows(slice(1)).shape[1]):
             self._a = self._rows(slice(None))
-            self._gram = self._a.new_zeros(len(labels), len(labels))
+            self._gram = _no_sum(self._a, len(labels))
             _add_lower(self._gram, self._a.T)
             self._right = self._targets(slice(None))
         else:
@@ -100,7 +101,7 @@ class Ridge:
             gram, done = earlier.gram, int(earlier.counts.sum())
             means[: len(earlier.counts)] = earlier.means
         else:
-            gram, done = means.new_zeros(columns, columns), 0
+            gram, done = _no_sum(means, columns), 0
         for start in range(done, len(self._labels), _ROWS_AT_ONCE):
             a = self._rows(rows := slice(start, start + _ROWS_AT_ONCE))
             _add_lower(gram, a)
@@ -108,13 +109,30 @@ class Ridge:
         return Sums(self._counts, gram, means)
 
     def _factor(self, lam: float) -> Tensor | None:
-        shifted = self._gram.clone()
+        shifted = self._gram.new_zeros(side := len(self._right), side)
+        for start, panel in _panels(self._gram, side):
+            shifted[start:, start : start + _PANEL] = panel
         shifted.diagonal().add_(lam)
         factor, failed = torch.linalg.cholesky_ex(shifted)
         return None if failed else factor
 
 
+def _shapes(side: int) -> dict[int, tuple[int, int]]:
+    return {start: (side - start, min(_PANEL, side - start)) for start in range(0, side, _PANEL)}
+
+
+def _no_sum(like: Tensor, side: int) -> Tensor:
+    return like.new_zeros(sum(map(math.prod, _shapes(side).values())))
+
+
+def _panels(gram: Tensor, side: int) -> Iterator[tuple[int, Tensor]]:
+    """Views of a few columns each, from the diagonal down: half the matrix, and all that Cholesky reads."""
+    shapes = _shapes(side)
+    for start, part in zip(shapes, gram.split(list(map(math.prod, shapes.values()))), strict=True):
+        yield start, part.view(shapes[start])
+
+
 def _add_lower(gram: Tensor, a: Tensor) -> None:
-    """Adds aᵀa to the blocks that reach the lower triangle: half the work, and all that Cholesky reads."""
-    for start in range(0, len(gram), 512):
-        gram[start:, start : start + 512].addmm_(a[:, start:].T, a[:, start : start + 512])
+    """Adds aᵀa."""
+    for start, panel in _panels(gram, a.shape[1]):
+        panel.addmm_(a[:, start:].T, a[:, start : start + _PANEL])

@@ -60,4 +60,4 @@ class SolvedHead(Resizable):
         """Take the `weight`, with the temperature and the threshold that suit these held-out images."""
         self.weight, parts = weight.float().contiguous(), features.split(4096)
         self.sharpness.fill_(inverse_temperature(torch.cat(list(map(self._scores, parts))), labels))
-        self.threshold.copy_(keeping_threshold(torch.cat(list(map(self._familiarity, parts)))))
+        self.threshold.fill_(keeping_threshold(torch.cat(list(map(self._familiarity, parts)))))

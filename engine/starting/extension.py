@@ -118,6 +118,7 @@ def extended_scenario(config: Config, source: Checkpoint) -> Iterator[tuple[Scen
     train, test = (replace(images, labels=labels[images.labels]) for images in (dataset.train, dataset.test))
     scenario = Scenario(names, tasks, train, test, has_test_split=dataset.has_test_split)
     if source["features"]:
+        RunFolder(str(config.run.source)).require_finished()
         yield _with_features(scenario, source, source["features"])
         return
     if repeated := [name for name in dataset.class_names if name in known]:

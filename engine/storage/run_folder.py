@@ -118,6 +118,12 @@ class RunFolder:
             f"The run in {self.path} did not keep task {task}. Train it with run.keep_tasks=true."
         )
 
+    def require_finished(self) -> None:
+        """Its checkpoints alone would not show that classes are still to come."""
+        with suppress(FileNotFoundError, ValueError):  # the checkpoint is what counts, and can do without
+            if json.loads((self.path / RESULTS).read_bytes())["finished"] is False:
+                raise UserError(f"The run in {self.path} has not finished. `cpns resume` goes on with it.")
+
     def has_begun(self) -> bool:
         return bool(self._oldest_first())
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cpns.configs.errors import UserError
+from cpns.pipelines.datasets.folders import IMAGE_SUFFIXES
 from cpns.pipelines.datasets.label_files import read_lines, read_text
 from cpns.pipelines.datasets.layout import TEST_NAMES, TRAIN_NAMES, lowest_fifth
 from cpns.pipelines.index import Dataset, ImageSet, hash64, name_some, nfc
@@ -21,7 +22,10 @@ from cpns.pipelines.reading import in_threads
 
 log = logging.getLogger("cpns")
 _FAULTS_NAMED = 50
-_PATH_AND_LABEL = re.compile(r"""["']?(.+?\.[A-Za-z]\w{1,4})["']?[\s,;]+["']?(.+?)["']?""")
+_IMAGE_AND_LABEL, _PATH_AND_LABEL = (
+    re.compile(rf"""["']?(.+?(?:{ending}))["']?[\s,;]+["']?(.+?)["']?""", re.IGNORECASE)
+    for ending in ("|".join(map(re.escape, IMAGE_SUFFIXES)), r"\.[a-z]\w{1,4}")
+)
 
 
 class Entry(NamedTuple):
@@ -128,7 +132,7 @@ def _read_table(file: Path) -> Iterator[Entry]:
 def _read_plain(file: Path, split: str) -> Iterator[Entry]:
     """A path ends with its extension, so both it and the label may have spaces."""
     for number, line in read_lines(file):
-        if not (match := _PATH_AND_LABEL.fullmatch(line)):
+        if not (match := _IMAGE_AND_LABEL.fullmatch(line) or _PATH_AND_LABEL.fullmatch(line)):
             raise UserError(f"{file}, line {number}: {line[:60]!r} is not a path and a label.")
         yield Entry(file, number, match[1].replace("\\", "/"), nfc(match[2]), split)
 

@@ -88,6 +88,14 @@ def test_the_fields_text_files_with_numbers_in_their_order(home, root):
     assert load_folder(home / root).class_names == ["0", "2", "10"]
 
 
+def test_a_path_in_a_text_file_may_have_a_dot_before_a_space(tmp_path):
+    write_classes(tmp_path, ["St.Louis arch"], count=2)
+    (tmp_path / "train.txt").write_text(
+        "St.Louis arch/0.png St.Louis arch\nSt.Louis arch/1.png St.Louis arch"
+    )
+    assert load_folder(tmp_path / "train.txt").class_names == ["St.Louis arch"]
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [

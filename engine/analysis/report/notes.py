@@ -80,6 +80,8 @@ def _tasks(run: Run) -> Facts:
 def _scored_on(run: Run) -> Facts:
     held_out = run.settings["data.validation"]
     if run.added_after:
+        if run.results.get("time", {}).get("solving"):
+            return {"": "all that it and the earlier run held out"}
         return {"": "for the old classes, the few that the earlier run kept"}
     return {"": f"validation, {100 * held_out:g} % of the training set" if held_out else "the test set"}
 

@@ -27,7 +27,7 @@ def run(tmp_path_factory):
 
 def test_95_percent_of_the_held_out_photos_are_kept_and_most_of_other_classes_are_not(run, tmp_path, capsys):
     held_out = api.predict(run, run.parent / "data/test", reject=True)
-    assert sum(answer["label"] is not None for answer in held_out) == 57
+    assert sum(answer["label"] is not None for answer in held_out) == 58
     others = write_photos(tmp_path, "dog elk fly", range(10), spread=12)
     assert command("predict", run, others, "--reject", "--json") == 0
     answers = list(map(json.loads, capsys.readouterr().out.splitlines()))

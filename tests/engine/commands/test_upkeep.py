@@ -89,8 +89,24 @@ def test_the_table_names_the_classes_that_got_worse(three, tmp_path, capsys):
 
 def test_a_known_class_under_another_name_is_refused(three, tmp_path):
     shutil.copytree(three.parent / "data/ant", tmp_path / "data/emmet")
-    with pytest.raises(api.UserError, match="Every image of emmet is also in another class, such as ant"):
+    save(photo("ant", 77), tmp_path / "data/emmet/new.png")
+    with pytest.raises(api.UserError, match="Most images of emmet are also in another class, such as ant"):
         api.add(three, tmp_path / "data", tmp_path / "out", *HERE)
+
+
+def test_an_unfinished_run_is_neither_added_to_nor_edited(tmp_path, monkeypatch):
+    def stop_after_a_task(folder, results, write=RunFolder.write_results):
+        write(folder, results)
+        raise KeyboardInterrupt
+
+    data = write_photos(tmp_path / "data", "ant bee cat dog", range(8))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(RunFolder, "write_results", stop_after_a_task)
+        train_on(data, tmp_path / "run", "method=ncm", "scenario.increment=2")
+    with pytest.raises(api.UserError, match="has not finished"):
+        api.add(tmp_path / "run", data, tmp_path / "out", *HERE)
+    with pytest.raises(api.UserError, match="has not finished"):
+        api.edit(tmp_path / "run", tmp_path / "out", rename={"ant": "emmet"})
 
 
 def test_an_addition_is_not_taken_for_one_to_a_run_with_more_photos(three, tmp_path):

@@ -14,9 +14,10 @@ from sklearn import datasets
 
 from cpns.configs.compose import load_config
 from cpns.configs.errors import UserError
-from cpns.engine import cli, load
+from cpns.engine import api, cli, load
 from cpns.engine.training.learner import _steps_done
 from cpns.pipelines.plan import StagePlan
+from folders import write_classes
 from support import ON_CPU, ROOT, SMALLEST, checkpoint_of, probe, results_of, same_weights, train
 
 V1 = ROOT / "tests/fixtures/v1"
@@ -24,7 +25,7 @@ EXPECTED = json.loads((V1 / "logits.json").read_text())
 RELEASED_FOLDERS = json.loads((ROOT / "tests/fixtures/released_folders.json").read_text())
 
 
-@pytest.fixture(params=["v1", "v2", "v3"])
+@pytest.fixture(params=["v1", "v2", "v3", "v4"])
 def stored_runs(request):
     return ROOT / "tests/fixtures" / request.param
 
@@ -54,6 +55,15 @@ def test_classes_are_added_to_a_stored_run(stored_runs, tmp_path):
     assert cli.main(["add", str(source), "--data", str(tmp_path / "data"), "--out", str(out), *ON_CPU]) == 0
     assert results_of(out)["classes"] == [*results_of(source)["classes"], "grey"]
     assert same_weights(load(out).extractors[1].state_dict(), load(source).extractors[1].state_dict())
+
+
+def test_a_stored_run_of_features_is_scored_added_to_and_edited(tmp_path):
+    source = ROOT / "tests/fixtures/v4/ranpac-none"
+    assert probe(source) == pytest.approx(logits_of(source.parent, source.name), abs=1e-4)
+    assert api.evaluate(source)["accuracy"] == checkpoint_of(source)["history"][-1]["scores"]["head"]["top1"]
+    api.add(source, write_classes(tmp_path / "data", ["noise"]), tmp_path / "more", *ON_CPU)
+    api.edit(tmp_path / "more", tmp_path / "back", remove="noise")
+    assert probe(tmp_path / "back") == pytest.approx(probe(source), abs=1e-4)
 
 
 def test_stored_results_are_reported(tmp_path):
