@@ -3,16 +3,22 @@
 import logging
 from collections.abc import Generator, Sequence
 from contextlib import closing
+from time import monotonic
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from tqdm import tqdm
 
 from cpns.configs.errors import UserError
+from cpns.configs.schema import TIMM_PREFIX, Config
 from cpns.engine.evaluation.features import FeatureReader
 from cpns.engine.memory.features import FeatureStore
-from cpns.engine.memory.intake import Intake
+from cpns.engine.memory.intake import take_in
 from cpns.engine.models.backbones import Extractor
+from cpns.engine.runtime.ranks import Ranks
+from cpns.engine.storage.checkpoint import LearntState
+from cpns.engine.training.progress import SECONDS_BETWEEN_LINES
 from cpns.pipelines.scenario import Scenario, Task
 
 log = logging.getLogger("cpns")
@@ -21,30 +27,38 @@ log = logging.getLogger("cpns")
 class FeatureKeeper:
     """It moves the images that wait in `intake` into `store`, task by task."""
 
-    def __init__(self, scenario: Scenario, store: FeatureStore, intake: Intake) -> None:
-        self.store, self._scenario, self._intake = store, scenario, intake
-        self._waits = np.ones(len(intake.ids), dtype=bool)
+    def __init__(self, config: Config, scenario: Scenario, earlier: LearntState | None, ranks: Ranks) -> None:
+        self.store, self._scenario = FeatureStore(earlier["features"] if earlier else None), scenario
+        self.intake = ranks.on_main(lambda: take_in(scenario, self.store.state(), config.data.is_own))
+        self._waits = np.ones(len(self.intake.ids), dtype=bool)
+        model = config.model
+        if not (model._target_ or (model.backbone.startswith(TIMM_PREFIX) and model.pretrained)):
+            log.warning("The backbone is not pretrained, and this method leaves its weights as they are.")
 
     def read(
         self, task: Task, reader: FeatureReader, extractors: Sequence[Extractor]
     ) -> Generator[None, None, None]:
         """It yields after each round of batches. More images of old classes come with the first new task."""
-        intake = self._intake
-        due = self._waits & (intake.labels < task.num_seen)
+        due = self._waits & (self.intake.labels < task.num_seen)
         self._waits &= ~due
-        log.info("task %d: %s images go through the backbone", task.index + 1, f"{due.sum():,}")
+        total, done, printed = int(due.sum()), 0, monotonic()
+        log.info("task %d: %s images go through the backbone", task.index + 1, f"{total:,}")
         quiet = None if reader.runtime.ranks.is_main else True
-        with tqdm(total=int(due.sum()), unit="image", leave=False, disable=quiet) as bar:
+        with tqdm(total=total, unit="image", leave=False, disable=quiet) as bar:
             for is_test, images in enumerate(self._scenario.splits.values()):
-                rows = np.flatnonzero(due & (intake.is_test == is_test))
-                with closing(reader.in_rounds(extractors, images, intake.ids[rows])) as rounds:
+                rows = np.flatnonzero(due & (self.intake.is_test == is_test))
+                with closing(reader.in_rounds(extractors, images, self.intake.ids[rows])) as rounds:
                     for values in rounds:
-                        if not values.isfinite().all():
-                            raise UserError(
-                                "The backbone's features are not finite. Try runtime.precision=fp32."
-                            )
-                        read, rows = rows[: len(values)], rows[len(values) :]
-                        columns = (intake.labels, intake.digests, intake.held_out)
-                        self.store.append(values, *(torch.from_numpy(column[read]) for column in columns))
+                        self._keep(values, rows[: len(values)])
+                        rows, done = rows[len(values) :], done + len(values)
                         bar.update(len(values))
+                        if bar.disable and monotonic() - printed >= SECONDS_BETWEEN_LINES:
+                            log.info("task %d: %s of %s images", task.index + 1, f"{done:,}", f"{total:,}")
+                            printed = monotonic()
                         yield
+
+    def _keep(self, values: torch.Tensor, rows: NDArray[np.intp]) -> None:
+        if not values.isfinite().all():
+            raise UserError("The backbone's features are not finite. Try runtime.precision=fp32.")
+        columns = (self.intake.labels, self.intake.digests, self.intake.held_out)
+        self.store.append(values, *(torch.from_numpy(column[rows]) for column in columns))

@@ -16,8 +16,6 @@ from cpns.configs.errors import UserError, is_out_of_memory
 from cpns.configs.schema import TIMM_PREFIX, Config
 from cpns.configs.stored import restore_config
 from cpns.engine import __version__
-from cpns.engine.memory.features import FeatureStore
-from cpns.engine.memory.intake import take_in
 from cpns.engine.methods.build import ExtractorMaker, make_method
 from cpns.engine.runtime.choices import augment_backend, resolve_runtime
 from cpns.engine.runtime.ranks import Ranks
@@ -127,20 +125,10 @@ def _run(
     scenario = record.admit_images(survey, source or checkpoint, ranks, known_in)
     stack.enter_context(reporting_unreadable(folder.path, scenario))
     stack.callback(setattr, signals, "deferred", False)  # that search can take minutes
-    keeper, counts = None, scenario.counts()
+    keeper = None
     if method.keeps_features:
-        store = FeatureStore(earlier["features"] if (earlier := source or checkpoint or inherited) else None)
-        intake = ranks.on_main(partial(take_in, scenario, store.state(), config.data.is_own))
-        keeper, counts = FeatureKeeper(scenario, store, intake), intake.counts
-        del earlier
-        if not (
-            config.model._target_
-            or (config.model.backbone.startswith(TIMM_PREFIX) and config.model.pretrained)
-        ):
-            log.warning(
-                "The backbone is not pretrained, and this method leaves its random weights as they are."
-            )
-    log_classes(scenario.class_names, counts)
+        keeper = FeatureKeeper(config, scenario, source or checkpoint or inherited, ranks)
+    log_classes(scenario.class_names, keeper.intake.counts if keeper else scenario.counts())
     if source:  # from here on, the run is as if it had trained those tasks and been stopped
         checkpoint = record.checkpoint_of(shared_state(source, config, scenario, method), source["runtime"])
         if ranks.is_main:

@@ -114,6 +114,16 @@ def test_our_recipe_keeps_the_benchmark_and_the_model_of_ders():
     assert (ours.train.rebalance, ours.bank.views) == ("prior", 4)
 
 
+@pytest.mark.parametrize("plugin", ["none", "cpns"])
+def test_the_fitted_proxy_is_the_small_one_on_fewer_images_for_longer(plugin):
+    changes = "data.validation=0.8 memory.total=400 train.epoch_scale=5 train.min_tail=64"
+    fit, small = (
+        load_config(f"+exp={preset} plugin={plugin} run.dir=run".split())
+        for preset in ("cifar100_fit", f"cifar100_small {changes}")
+    )
+    assert fit == small
+
+
 def test_every_other_pair_is_refused_with_the_valid_ones():
     assert len(PAIRS) == 20
     with pytest.raises(UserError, match="plugin=cpns does not go with method=icarl"):

@@ -14,7 +14,7 @@ from cpns.engine import api, load
 from cpns.engine.models.frozen import FrozenStack
 from cpns.engine.storage.run_folder import RunFolder
 from folders import command, files_of, save
-from frozen import HEADS, HERE, PHOTOS, assert_same_model, kept_rows, photo, train_on, write_photos
+from frozen import HEADS, HERE, PHOTOS, assert_same_model, behaviour, kept_rows, photo, train_on, write_photos
 from support import ON_CPU, SOLVED, assert_same_run, checkpoint_of, finish, results_of, start_torchrun, train
 
 
@@ -138,6 +138,18 @@ def test_two_ranks_learn_and_add_as_one_does(tmp_path):
     assert "Held out" in finish(start_torchrun("-m", "cpns.engine.add", *adding, processes=2))
     train_on(write_photos(first, "cat", range(9)), tmp_path / "one", *HEADS["primal"])
     assert_same_model(tmp_path / "three", tmp_path / "one")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head", HEADS)
+def test_a_gpu_solves_and_adds_as_a_cpu_does(tmp_path, head):
+    first, second = (write_photos(tmp_path / names, names, spread=10) for names in ("ant bee", "cat"))
+    for device in ("cpu", "cuda"):
+        train_on(first, tmp_path / device, *HEADS[head], f"runtime.device={device}")
+        api.add(tmp_path / device, second, tmp_path / f"{device}-more", f"runtime.device={device}")
+    torch.testing.assert_close(
+        *(behaviour(tmp_path / f"{d}-more") for d in ("cpu", "cuda")), atol=0.1, rtol=0
+    )
 
 
 def test_such_a_run_is_planned_and_reported(tmp_path, capsys):
