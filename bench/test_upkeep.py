@@ -10,12 +10,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from cpns.engine import api
+from cpns.engine.models.frozen import FrozenStack
 
+DEFAULT = ("+exp=photos", "model.pretrained=false")
 # A cheap backbone, beside which all else weighs the most.
-RESNET = ("+exp=photos", "model.backbone=timm/resnet18", "model.pretrained=false", "data.image_size=96")
+RESNET = (*DEFAULT, "model.backbone=timm/resnet18", "data.image_size=96")
 
 
 def write_noise(root, labels, count):
@@ -32,12 +35,19 @@ def seconds_of(*arguments):
     return time.perf_counter() - started
 
 
-def test_adding_a_class_to_a_hundred(benchmark, tmp_path):
-    """The floor is `cpns predict` on the same photos, with a model of two class means."""
+@pytest.mark.parametrize("preset", [DEFAULT, RESNET], ids=["default", "resnet"])
+def test_adding_a_class_to_a_hundred(benchmark, tmp_path, monkeypatch, preset):
+    """The floor is `cpns predict` on the same photos, with a model of two class means.
+
+    The hundred classes get random features, which saves a quarter of an hour.
+    """
     pytest.importorskip("timm")
-    for name, classes, method in (("large", 100, "ranpac"), ("small", 2, "ncm")):
+    monkeypatch.setattr(
+        FrozenStack, "__call__", lambda stack, images: [torch.randn(len(images), stack.width)]
+    )
+    for name, classes, settings in (("large", 100, []), ("small", 2, ["method=ncm"])):
         data = write_noise(tmp_path / f"{name}-data", range(classes), 100)
-        api.train(*RESNET, f"method={method}", f"data.root={data}", f"run.dir={tmp_path / name}")
+        api.train(*preset, *settings, f"data.root={data}", f"run.dir={tmp_path / name}")
     new = write_noise(tmp_path / "new", [100], 100)
 
     def both(turn):

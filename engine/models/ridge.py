@@ -29,7 +29,7 @@ class Sums(NamedTuple):
     """Of the first classes, which had `counts` images."""
 
     counts: Tensor  # [classes]
-    gram: Tensor  # AᵀA, as the flat `_panels` of its lower triangle
+    gram: Tensor  # AᵀA, as the flat `_panels` of its upper triangle
     means: Tensor  # BᵀA, [classes, M]: each class's mean h
 
 
@@ -45,7 +45,7 @@ class Ridge:
         if len(labels) <= (columns := self._rows(slice(1)).shape[1]):
             self._a = self._rows(slice(None))
             self._gram = _no_sum(self._a, len(labels))
-            _add_lower(self._gram, self._a.T)
+            _add_products(self._gram, self._a.T)
             self._right = self._targets(slice(None))
         else:
             self.sums = self._sums(earlier, columns)
@@ -55,7 +55,7 @@ class Ridge:
         """[M, C]"""
         if (factor := self._factor(lam)) is None:
             raise UserError(f"λ = {lam:g} is too small for these images in float64. Raise method.lam.")
-        solution = torch.cholesky_solve(self._right, factor)
+        solution = self._solve(factor)
         return solution if self.sums else self._a.T @ solution
 
     def best_lam(self) -> float:
@@ -79,7 +79,7 @@ class Ridge:
         judges = counts.clamp(max=-(-_ROWS_LEFT_OUT // len(counts))) * (counts > 1)
         place = torch.arange(len(labels), device=labels.device) - (counts.cumsum(0) - counts)[labels]
         rows = (place < judges[labels]).nonzero()[:, 0]
-        solution = torch.cholesky_solve(self._right, factor)
+        solution = self._solve(factor)
         probes = self._rows(rows) if self.sums else F.one_hot(rows, len(labels)).double()
         forms = torch.linalg.solve_triangular(factor, probes.T, upper=False).square_().sum(0)[:, None]
         residuals = (
@@ -104,21 +104,28 @@ class Ridge:
             gram, done = _no_sum(means, columns), 0
         for start in range(done, len(self._labels), _ROWS_AT_ONCE):
             a = self._rows(rows := slice(start, start + _ROWS_AT_ONCE))
-            _add_lower(gram, a)
+            _add_products(gram, a)
             means.index_add_(0, self._labels[rows], a * self._roots[rows])
         return Sums(self._counts, gram, means)
 
     def _factor(self, lam: float) -> Tensor | None:
         shifted = self._gram.new_zeros(side := len(self._right), side)
         for start, panel in _panels(self._gram, side):
-            shifted[start:, start : start + _PANEL] = panel
+            shifted[start : start + _PANEL, start:] = panel
         shifted.diagonal().add_(lam)
-        factor, failed = torch.linalg.cholesky_ex(shifted)
+        # The transpose is the lower triangle in LAPACK's order, so it is factored where it lies.
+        factor, failed = shifted.T, shifted.new_zeros((), dtype=torch.int32)
+        torch.linalg.cholesky_ex(factor, out=(factor, failed))
         return None if failed else factor
+
+    def _solve(self, factor: Tensor) -> Tensor:
+        """`torch.cholesky_solve` would copy the factor, which takes longer than solving."""
+        halfway = torch.linalg.solve_triangular(factor, self._right, upper=False)
+        return torch.linalg.solve_triangular(factor.T, halfway, upper=True)
 
 
 def _shapes(side: int) -> dict[int, tuple[int, int]]:
-    return {start: (side - start, min(_PANEL, side - start)) for start in range(0, side, _PANEL)}
+    return {start: (min(_PANEL, side - start), side - start) for start in range(0, side, _PANEL)}
 
 
 def _no_sum(like: Tensor, side: int) -> Tensor:
@@ -126,13 +133,13 @@ def _no_sum(like: Tensor, side: int) -> Tensor:
 
 
 def _panels(gram: Tensor, side: int) -> Iterator[tuple[int, Tensor]]:
-    """Views of a few columns each, from the diagonal down: half the matrix, and all that Cholesky reads."""
+    """Views of a few rows each, from the diagonal on: half the matrix, and all that Cholesky reads."""
     shapes = _shapes(side)
     for start, part in zip(shapes, gram.split(list(map(math.prod, shapes.values()))), strict=True):
         yield start, part.view(shapes[start])
 
 
-def _add_lower(gram: Tensor, a: Tensor) -> None:
+def _add_products(gram: Tensor, a: Tensor) -> None:
     """Adds aᵀa."""
     for start, panel in _panels(gram, a.shape[1]):
-        panel.addmm_(a[:, start:].T, a[:, start : start + _PANEL])
+        panel.addmm_(a[:, start : start + _PANEL].T, a[:, start:])
