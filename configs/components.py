@@ -87,7 +87,7 @@ def check_pair(method: str, plugin: str) -> None:
         )
 
 
-def own_class(target: str, base: type, *arguments: Any, **keywords: Any) -> Any:
+def own_class(group: str, target: str, base: type, /, *arguments: Any, **keywords: Any) -> Any:
     """A class that settings name. A checkpoint names it too, so nothing else may be called."""
     try:
         kind: Any = pkgutil.resolve_name(target)
@@ -95,5 +95,5 @@ def own_class(target: str, base: type, *arguments: Any, **keywords: Any) -> Any:
             raise TypeError(f"it is no subclass of {base.__module__}.{base.__name__}")
         inspect.signature(kind).bind(*arguments, **keywords)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise UserError(f"Cannot build {target}: {error}") from error
+        raise UserError(f"Cannot build {group}._target_={target}: {error}") from error
     return kind

@@ -14,7 +14,7 @@ from hydra import compose, initialize_config_module
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
+from omegaconf.errors import ConfigKeyError, InterpolationResolutionError, OmegaConfBaseException
 
 from cpns.configs import presets
 from cpns.configs.components import check_pair, components, default_settings
@@ -125,7 +125,7 @@ def checked(tree: DictConfig, given: dict[str, str], is_stored: bool = False) ->
         schema = Config(method=chosen["method"], plugin=chosen["plugin"])
         config = cast(Config, OmegaConf.to_object(OmegaConf.merge(schema, values)))
     except OmegaConfBaseException as error:
-        raise UserError(f"Bad setting {error.full_key}: {str(error).splitlines()[0]}.") from error
+        raise _bad_setting(error) from error
     # A budget on the command line replaces the preset's, whichever kind that is.
     for named, other in (("total", "per_class"), ("per_class", "total")):
         if given.get(f"memory.{named}", "null") != "null" and f"memory.{other}" not in given:
@@ -175,6 +175,10 @@ def _run_name(config: Config, given: dict[str, str]) -> str:
     return "_".join([*parts, f"seed{config.seed}", digest[:8]])
 
 
+def _bad_setting(error: OmegaConfBaseException) -> UserError:
+    return UserError(f"Bad setting {error.full_key}: {str(error).splitlines()[0]}.")
+
+
 def _explained(error: Exception, overrides: Sequence[str], config_dir: Path | None) -> UserError:
     if isinstance(error, MissingConfigException):
         (group, _, option), known = str(error.missing_cfg_file).rpartition("/"), error.options or []
@@ -187,6 +191,8 @@ def _explained(error: Exception, overrides: Sequence[str], config_dir: Path | No
         return UserError(
             f"Unknown {group} {option!r}.{_suggest(option, known)} Choose from {', '.join(known)}."
         )
+    if isinstance(error, InterpolationResolutionError):
+        return _bad_setting(error)
     if isinstance(error, OverrideParseException):
         return UserError(
             f"Cannot read {error.override!r}. Put quotes inside the argument around text with special "

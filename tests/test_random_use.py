@@ -70,7 +70,7 @@ def test_random_settings(tmp_path, monkeypatch, capsys, seed):
     settings = [f"{key}={draw.choice(ODD if draw.random() < 0.25 else usual[key])}" for key in keys]
     print(*pair, *settings)
     status = command("train", *TINY, *ON_CPU, *SMALLEST, *pair, "run.dir=run", *settings)
-    causes = [*(key.partition(".")[0] for key in keys), "not finite", "data.image_size"]
+    causes = [*(key.partition(".")[0] for key in keys), "not finite", "data.image_size", "memory.total"]
     assert_trained_or_refused(status, tmp_path / "run", capsys.readouterr().err, causes)
 
 

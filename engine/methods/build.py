@@ -52,9 +52,9 @@ def make_method(config: Config, new_extractor: ExtractorMaker | None = None) -> 
         config.train.later,
         own_rebalancing=config.train.rebalance == "published",
     )
-    method = _instantiate(config.method, recipe)
+    method = _instantiate("method", config.method, recipe)
     if config.plugin._target_:
-        method = _instantiate(config.plugin, method)
+        method = _instantiate("plugin", config.plugin, method)
     if config.bank.views and not method.accepts_bank:
         raise UserError(
             f"method={config.method.name} cannot use the feature bank: it has no frozen extractors, or its "
@@ -63,9 +63,9 @@ def make_method(config: Config, new_extractor: ExtractorMaker | None = None) -> 
     return method
 
 
-def _instantiate(component: Any, first_argument: Any) -> Method:
+def _instantiate(group: str, component: Any, first_argument: Any) -> Method:
     settings = {field.name: getattr(component, field.name) for field in fields(component)}
     del settings["name"]
     target = settings.pop("_target_")
     settings |= settings.pop("options", {})
-    return own_class(target, Method, first_argument, **settings)(first_argument, **settings)
+    return own_class(group, target, Method, first_argument, **settings)(first_argument, **settings)

@@ -96,7 +96,7 @@ class AsMap(nn.Module):
 
 
 def _custom(model: ModelSettings, image_size: int) -> Extractor:
-    backbone = own_class(str(model._target_), Backbone, **model.options)(**model.options)
+    backbone = own_class("model", str(model._target_), Backbone, **model.options)(**model.options)
     unstride_narrow_convolutions(backbone)
     with torch.no_grad():
         features = backbone.eval()(torch.zeros(2, 3, image_size, image_size))

@@ -28,7 +28,7 @@ class CustomDataset(ABC):
 
 
 def load_custom(root: Path, target: str, options: dict[str, Any]) -> Dataset:
-    dataset = own_class(target, CustomDataset, **options)(**options)
+    dataset = own_class("data", target, CustomDataset, **options)(**options)
     train, test = (
         [(image, nfc(str(name))) for image, name in dataset.samples(root, split)]
         for split in ("train", "test")
