@@ -187,6 +187,7 @@ def test_fifty_tasks_leak_nothing_and_compile_nothing_after_the_second(tmp_path,
     def learn_and_measure(learner, task):
         learn(learner, task)
         learner.saver.wait()
+        learner.saver._thread.submit(int).result()  # until its next job, the writer may still hold its copy
         gc.collect()
         storages = [
             o.untyped_storage() for o in gc.get_objects() if type(o) in (torch.Tensor, torch.nn.Parameter)
