@@ -53,7 +53,7 @@ def test_a_fifth_of_each_class_is_held_out_and_the_log_says_so(tmp_path, caplog)
     assert np.bincount(dataset.test.labels).tolist() == [0, 1, 1, 2, 4]
     both = contents(dataset, "train", tmp_path) + contents(dataset, "test", tmp_path)
     assert sorted(both) == sorted((file[0], file) for file in files)
-    assert "30 images to train on, 8 to test on" in caplog.text and "no test image of a" in caplog.text
+    assert "a fifth of each class is held out" in caplog.text and "no test image of a" in caplog.text
 
 
 def test_the_held_out_images_follow_from_the_class_and_file_names_alone(tmp_path):

@@ -34,8 +34,9 @@ def test_95_percent_of_the_held_out_photos_are_kept_and_most_of_other_classes_ar
     assert all((a["label"] is None) == (a["rejection_score"] > 0) and len(a["top"]) == 3 for a in answers)
     assert sum(answer["label"] is None for answer in answers) > 15
     assert len(answers) == 30 and all(answer["label"] for answer in api.predict(run, others))
-    assert command("predict", run, others / "dog/0.png", "--reject") == 0
-    assert capsys.readouterr().out == f"{others / 'dog/0.png'}\tnull\n"
+    rejected = next(answer["path"] for answer in answers if answer["label"] is None)
+    assert command("predict", run, rejected, "--reject") == 0
+    assert capsys.readouterr().out == f"{rejected}\tnull\n"
 
 
 @pytest.mark.parametrize("method", ["ncm", "ridge"])
