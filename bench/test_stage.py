@@ -158,7 +158,8 @@ def test_share_of_the_work_between_stages(measure, benchmark, tmp_path, ranks):
         measure(lambda: read(extractors, images, ids), items=len(ids))
         with closing(Saver(lambda _: None, 0, ranks, StopSignals())) as saver:
             start = perf_counter()
-            saver.save({"model": load.method.state_dict(), "optimizers": load.step.optimizers.state()})
+            state = {"model": load.method.state_dict(), "optimizers": load.step.optimizers.state()}
+            saver.save(state | {"history": []})
             benchmark.extra_info["save_seconds"] = perf_counter() - start
 
 
