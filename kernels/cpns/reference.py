@@ -127,6 +127,16 @@ def _label_log_odds(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return target - rivals.logsumexp(2), target > rivals.detach().amax(2)
 
 
+def intra_perturbation(features: Tensor, logits: Tensor, is_label: Tensor, weight: Tensor) -> Tensor:
+    """Δ [B, d]: the gradient of each row's own cross-entropy with respect to its `features`."""
+    return (logits.softmax(1) - is_label.to(logits.dtype)) @ weight
+
+
+def inter_perturbation(features: Tensor, projected: Tensor, beta: float) -> Tensor:
+    """c̄ − c [B, d]: a step of β down the gradient of ‖c − c̃‖²."""
+    return (features - projected.detach()) * (-2 * beta)
+
+
 def _intra_terms(
     features: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, new_share: Tensor, settings: CpnsSettings
 ) -> tuple[Tensor, ...]:
@@ -138,7 +148,7 @@ def _intra_terms(
         return ((logits * 0).sum(),) * 4
 
     is_label = labels[:, None] == torch.arange(len(weight), device=labels.device)
-    delta = (logits.softmax(1) - is_label.to(logits.dtype)) @ weight
+    delta = intra_perturbation(features, logits, is_label, weight)
     counterfactual = features + delta
     risk_input = features + delta.detach() if settings.hold_delta else counterfactual
     log_odds, wins = _label_log_odds(torch.stack([logits, F.linear(risk_input, weight, bias)]), labels)
@@ -163,7 +173,7 @@ def _inter_rows(
     settings: CpnsSettings,
 ) -> tuple[Tensor, Tensor]:
     """Return each row's risk, distance, projection error and indicator risk [4, B], and its PNS [B]."""
-    shift = (features - projected.detach()) * (-2 * settings.beta)
+    shift = inter_perturbation(features, projected, settings.beta)
     both_logits = torch.stack([logits, torch.addmm(logits, shift, weight.T)])
     cost = SURROGATES[settings.surrogate]
 
