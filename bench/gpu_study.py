@@ -20,14 +20,17 @@ from evidence import ROOT, SOURCE
 # The arguments of `cpns train +exp=`, and the minutes that each needs on an H100 with a cold compile cache.
 QUEUE = {
     "cifar100_der": 8,
+    "cifar100_strong": 7,
     "cifar100_der_cpns": 12,
     "cifar100_tagfex": 20,
     "cifar100_tagfex_cpns": 28,
     "cifar100_lucir": 5,
     "cifar100_lucir_cafeboost": 7,
     "cifar100_der seed=2": 8,
+    "cifar100_strong seed=2": 7,
     "cifar100_der_cpns seed=2": 12,
     "cifar100_der seed=3": 8,
+    "cifar100_strong seed=3": 7,
     "cifar100_der_cpns seed=3": 12,
 }
 _H100_PEAK = 650e12  # FLOP/s in half precision, somewhat under what `matmul_peak` finds there

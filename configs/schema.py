@@ -23,9 +23,10 @@ from cpns.configs.fields import (
 TIMM_PREFIX = "timm/"
 MOST_STEPS_AHEAD = 16  # a stop waits for the steps that are queued on a GPU, up to three times as many
 _SIDE, _BATCH = at_most(4096), at_most(1_000_000)
+_OUR_BACKBONES = ("resnet18", "resnet32", "convnet")
 _BACKBONE = Rule(
     "resnet18, resnet32, convnet, timm/NAME or custom",
-    lambda name: name in ("resnet18", "resnet32", "convnet", "custom") or name.startswith(TIMM_PREFIX),
+    lambda name: name in (*_OUR_BACKBONES, "custom") or name.startswith(TIMM_PREFIX),
 )
 _SIZES = Rule("a whole number, or a list like [5,1,3]", lambda size: type(size) is int)
 _AHEAD = Rule(
@@ -42,7 +43,7 @@ class Schedule(Settings):
     weight_decay: float = setting(MISSING, NOT_NEGATIVE)
     decay: str = setting("step", one_of("step", "cosine", "cosine_by_step", "constant"))
     milestones: list[int] = setting([], NOT_NEGATIVE)
-    optimizer: str = setting("sgd", one_of("sgd", "adam"))
+    optimizer: str = setting("sgd", one_of("sgd", "adam", "muon"))
     momentum: float = setting(0.9, BELOW_ONE)  # Adam's β₁
 
     def unused(self) -> dict[str, str]:
@@ -258,6 +259,13 @@ class Config(Settings):
     def check(self) -> None:
         if None in (self.augment.mean, self.augment.std) and not self.model.backbone.startswith(TIMM_PREFIX):
             raise UserError("augment.mean and augment.std can be null only with a backbone from timm.")
+        is_ours = self.model.backbone in _OUR_BACKBONES
+        for name, schedule in (("first", self.train.first), ("later", self.train.later)):
+            if schedule.optimizer == "muon" and not is_ours:
+                raise UserError(
+                    f"train.{name}.optimizer=muon needs a BatchNorm after every convolution, as in "
+                    f"{', '.join(_OUR_BACKBONES)}. With {self.model.backbone}, use sgd or adam."
+                )
 
 
 @cache

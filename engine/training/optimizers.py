@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from cpns.configs.schema import Schedule
 from cpns.engine.runtime.apex import apex_fused_sgd
+from cpns.engine.training.muon import Muon
 
 
 def learning_rate(schedule: Schedule, epochs_done: float) -> float:
@@ -31,9 +32,10 @@ class Optimizers:
         clip_norm: float | None,
         scale_loss: bool,
         capturable: bool,
+        bf16: bool = False,
     ) -> None:
         self._groups, self._clip_norm = groups, clip_norm
-        self._optimizers = [_build(*group, kind, device, capturable) for group in groups]
+        self._optimizers = [_build(*group, kind, device, capturable, bf16) for group in groups]
         # From the default of 2¹⁶, every stage would lose its first steps to overflow. So start low and climb.
         self._scaler = torch.amp.GradScaler(device.type, 2.0**10, growth_interval=500, enabled=scale_loss)
         self.rates = [schedule.lr for _, schedule in groups]
@@ -94,7 +96,12 @@ class Optimizers:
 
 
 def _build(
-    parameters: list[nn.Parameter], schedule: Schedule, kind: str, device: torch.device, capturable: bool
+    parameters: list[nn.Parameter],
+    schedule: Schedule,
+    kind: str,
+    device: torch.device,
+    capturable: bool,
+    bf16: bool,
 ) -> torch.optim.Optimizer:
     rate = torch.tensor(schedule.lr, device=device) if capturable else schedule.lr
     shared: dict[str, Any] = {"lr": rate, "weight_decay": schedule.weight_decay}
@@ -103,9 +110,13 @@ def _build(
         betas = (schedule.momentum, 0.999)
         return torch.optim.Adam(parameters, betas=betas, fused=fused, capturable=capturable, **shared)
     shared["momentum"] = schedule.momentum
-    if kind == "apex":
+    optimizer: torch.optim.Optimizer
+    if schedule.optimizer == "muon":
+        optimizer = Muon(parameters, bf16=bf16, fused=fused, **shared)
+    elif kind == "apex":
         return apex_fused_sgd(device)(parameters, **shared)
-    optimizer = torch.optim.SGD(parameters, fused=fused, **shared)
+    else:
+        optimizer = torch.optim.SGD(parameters, fused=fused, **shared)
     # The fused kernel leaves its momentum uninitialised if the loss scaler skips the first step.
     # Starting from zero gives the same updates.
     for parameter in parameters:

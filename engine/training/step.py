@@ -76,6 +76,7 @@ class TrainStep:
             clip_norm=clip_norm,
             scale_loss=runtime.precision == "fp16",
             capturable=runtime.cuda_graph,
+            bf16=runtime.precision == "bf16",
         )
         stream = runtime.capture_stream if runtime.cuda_graph else None
         if runtime.ranks.world_size > 1:

@@ -124,6 +124,16 @@ def test_the_fitted_proxy_is_the_small_one_on_fewer_images_for_longer(plugin):
     assert fit == small
 
 
+@pytest.mark.parametrize(
+    ("ours", "base"), [("cifar100_fit_best", "cifar100_fit"), ("cifar100_strong", "cifar100_der")]
+)
+def test_our_recipe_has_the_network_images_and_exemplars_of_what_it_is_compared_with(ours, base):
+    ours, base = (load_config([f"+exp={preset}"]) for preset in (ours, base))
+    for part in ("data", "scenario", "memory", "model", "method", "plugin"):
+        assert getattr(ours, part) == getattr(base, part), part
+    assert ours.train.later.optimizer == "muon"
+
+
 def test_every_other_pair_is_refused_with_the_valid_ones():
     assert len(PAIRS) == 20
     with pytest.raises(UserError, match="plugin=cpns does not go with method=icarl"):

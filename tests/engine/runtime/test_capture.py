@@ -56,11 +56,12 @@ def capture_on_cpu(monkeypatch):
     monkeypatch.setattr(CpuGraph, "replays", 0)
 
 
-def test_replaying_recorded_steps_equals_running_them(monkeypatch):
+@pytest.mark.parametrize("optimizer", ["sgd", "muon"])
+def test_replaying_recorded_steps_equals_running_them(monkeypatch, optimizer):
     """Labels, counts, the gate and the learning rate must be read from tensors, not fixed at recording."""
 
     def fourteen_steps():
-        method, step = make_step("train.clip_norm=5")
+        method, step = make_step("train.clip_norm=5", f"train.later.optimizer={optimizer}")
         for index in range(14):
             labels = (LABELS[: 4 if index % 5 == 4 else 6] * index) % 8
             step.optimizers.set_rates(index)

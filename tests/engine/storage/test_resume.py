@@ -75,6 +75,7 @@ def test_every_pair_trains_three_tasks_and_resumes_inside_each_stage(tmp_path, m
         ("runtime.precision=fp16", "train.clip_norm=5", "train.rebalance=prior"),
         ("method=lucir", "plugin=cafeboost", "runtime=plain"),
         ("runtime.steps_ahead=3", "train.batch_size=200", "train.max_steps=4", "bank.views=2"),
+        ("train.first.optimizer=muon", "train.later.optimizer=muon", "runtime.precision=fp16"),
     ],
 )
 @pytest.mark.sampled(3)

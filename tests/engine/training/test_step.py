@@ -88,9 +88,11 @@ def test_banked_features_take_the_place_of_the_frozen_extractors():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("optimizer", ["sgd", "muon"])
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
-def test_a_step_never_synchronises_a_gpu(precision):
-    _, step = make_step(f"runtime.precision={precision}", "runtime.cuda_graph=false", ranks=GPU)
+def test_a_step_never_synchronises_a_gpu(precision, optimizer):
+    settings = (f"runtime.precision={precision}", f"train.later.optimizer={optimizer}")
+    _, step = make_step(*settings, "runtime.cuda_graph=false", ranks=GPU)
     images, labels = random_images(12).cuda(), LABELS.cuda()
     step(images, labels)
     torch.cuda.set_sync_debug_mode("error")
