@@ -22,6 +22,7 @@ QUEUE = {
     "cifar100_der": 8,
     "cifar100_strong": 7,
     "cifar100_der_cpns": 12,
+    "cifar100_der_cpns plugin.epsilon=0.001": 12,
     "cifar100_tagfex": 20,
     "cifar100_tagfex_cpns": 28,
     "cifar100_lucir": 5,

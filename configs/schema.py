@@ -287,7 +287,7 @@ def as_used(settings: dict[str, Any]) -> dict[str, Any]:
         "data.transparency": ("auto", "drop"),
         "data.bit_depth": (None, 16),
     }
-    as_released |= {"data._target_": (None,), "model._target_": (None,)}
+    as_released |= {"data._target_": (None,), "model._target_": (None,), "plugin.epsilon": (None,)}
     return {key: value for key, value in (settings | blanks).items() if value not in as_released.get(key, ())}
 
 

@@ -4,6 +4,8 @@ import importlib.util
 
 import pytest
 import torch
+import torch.nn.functional as F
+from scipy.optimize import brentq
 
 from cpns.kernels import CpnsTerms
 
@@ -40,7 +42,18 @@ def oracle(
     surrogate="probability",
     hold_delta=True,
     objective="default",
+    epsilon=None,
 ):
+    def at_the_bound(c, direction):
+        """By Brent's method, in float64 whatever the dtype of the rest."""
+        c, unit = c.detach().double().cpu(), F.normalize(direction.detach().double().cpu(), dim=0, eps=1e-300)
+
+        def excess(length):
+            return DISTANCES["kl"](c, c + length * unit).item() - epsilon
+
+        longest = 4 * c.norm().item()
+        return (unit * (brentq(excess, 0, longest) if excess(longest) > 0 else longest)).to(direction)
+
     def log_mass(scores, chosen):
         return scores[chosen].logsumexp(0) - scores.logsumexp(0)
 
@@ -60,6 +73,8 @@ def oracle(
             e_j = torch.arange(len(intra_weight), device=c.device) == j
             z = intra_weight @ c + intra_bias
             delta = intra_weight.T @ (z.softmax(0) - e_j.to(z.dtype))
+            if epsilon:
+                delta = at_the_bound(c, delta)
             z_bar = intra_weight @ (c + (delta.detach() if hold_delta else delta)) + intra_bias
             rows["intra_risk"].append(cost(z, e_j))
             if len(intra_weight) > 1:
@@ -72,6 +87,8 @@ def oracle(
 
         o = logits[row]
         c_bar = c - 2 * beta * (c - projected[row].detach())
+        if epsilon:
+            c_bar = c + at_the_bound(c, projected[row] - c)
         o_bar = o + new_weight @ (c_bar - c)
         classes = torch.arange(len(o), device=c.device)
         chosen = classes == labels[row] if objective == "literal" else classes >= num_old
@@ -94,7 +111,7 @@ def oracle(
     num_new = int((intra_labels >= 0).sum()) if new_count is None else float(new_count)
     num_rows = len(features) if row_count is None else float(row_count)
     terms = {name: mean(name, num_new if "intra" in name or "pns" in name else num_rows) for name in rows}
-    distances = terms["intra_distance"] + terms["inter_distance"]
+    distances = 0 if epsilon else terms["intra_distance"] + terms["inter_distance"]
     loss = intra * terms["intra_risk"] + lam * terms["inter_risk"] + gamma * distances + terms["projection"]
     return CpnsTerms(loss, **terms)
 

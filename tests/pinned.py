@@ -39,7 +39,7 @@ LATER = (
     "data._target_",
     "model._target_",
 )
-LATER += ("run.name", "run.keep_tasks", "run.start_from", "run.start_after")
+LATER += ("run.name", "run.keep_tasks", "run.start_from", "run.start_after", "plugin.epsilon")
 
 
 def digest(preset):

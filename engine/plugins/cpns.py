@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from cpns.configs.errors import UserError
 from cpns.configs.fields import NOT_NEGATIVE, POSITIVE, one_of, setting
 from cpns.configs.schema import Schedule
 from cpns.engine.methods.base import Expanding, Group, Losses, Stage
@@ -31,6 +32,7 @@ class Cpns(Plugin):
         hold_delta: bool = True
         distance: str = setting("kl", one_of(*DISTANCES))
         objective: str = setting("default", one_of("default", "literal"))
+        epsilon: float | None = setting(None, POSITIVE, later=True)
         intra: bool = True
         intra_replay: bool = True
         inter: bool = True
@@ -44,10 +46,16 @@ class Cpns(Plugin):
         )
         projector_joint_lr: float = setting(1e-3, POSITIVE)
 
+        def check(self) -> None:
+            if self.epsilon and self.distance != "kl":
+                raise UserError("plugin.epsilon bounds a KL divergence, so it needs plugin.distance=kl.")
+
         def unused(self) -> dict[str, str]:
             needs = {"staged": ("intra_epochs", "intra_replay"), "inter": ("projector", "projector_joint_lr")}
             switched_off = (switch for switch in needs if not getattr(self, switch))
-            return {name: f"plugin.{switch} is false" for switch in switched_off for name in needs[switch]}
+            unused = {name: f"plugin.{switch} is false" for switch in switched_off for name in needs[switch]}
+            replaced = ("beta", "gamma", "hold_delta") if self.epsilon else ()
+            return unused | dict.fromkeys(replaced, "plugin.epsilon is set")
 
     settings: Settings
 

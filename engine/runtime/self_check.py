@@ -15,7 +15,7 @@ def check_fast_paths(config: Config, runtime: Runtime, name: str, loader: Loader
         if runtime.loss_kernel == "triton" and config.plugin.name == "cpns":
             from cpns.kernels.cpns.check import check_cpns_kernel
 
-            variant = {"surrogate": config.plugin.surrogate, "hold_delta": config.plugin.hold_delta}
+            variant = {name: getattr(config.plugin, name) for name in ("surrogate", "hold_delta", "epsilon")}
             check_cpns_kernel(runtime.device, runtime.dtype, **variant)
         if augment_backend(config, runtime.device) == "triton" and name != "torchvision":
             from cpns.kernels.augment.check import check_augment_kernel

@@ -1,5 +1,6 @@
 """`cpns_loss`: check the arguments once, then hand them to a backend."""
 
+import math
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -53,6 +54,7 @@ def cpns_loss(
     surrogate: str = "probability",
     hold_delta: bool = True,
     objective: str = "default",
+    epsilon: float | None = None,
     backend: str = "auto",
 ) -> CpnsTerms:
     """Compute intra·R_intra + λ·R_inter + γ·(D_intra + D_inter) + L_proj without waiting for the device.
@@ -79,6 +81,8 @@ def cpns_loss(
         hold_delta: treat the intra perturbation Δ as a constant inside R_intra.
         objective: "default", or "literal" (PyTorch only): a K-way inter risk with both terms on every
             row, and an L_proj that also pulls on c.
+        epsilon: give both perturbations the length at which their KL is this, and hold them constant.
+            `beta`, `gamma` and `hold_delta` then have no effect.
         backend: "auto", "triton" or "torch".
     """
     _check_choice("distance", distance, DISTANCES)
@@ -92,13 +96,19 @@ def cpns_loss(
         if count is not None:
             _check_tensor(name, count, (), _FLOAT_DTYPES + _LABEL_DTYPES, features.device)
 
-    settings = CpnsSettings(beta, lam, gamma, intra, distance, surrogate, hold_delta, objective)
+    if epsilon is not None:
+        if not 0 < epsilon < math.inf or distance != "kl":
+            raise ValueError(
+                f'epsilon must be above 0 and needs distance="kl", got {epsilon} and {distance!r}'
+            )
+        beta, gamma, hold_delta = 0.0, 0.0, True  # no gradient passes a perturbation, and each distance is ε
+
+    settings = CpnsSettings(beta, lam, gamma, intra, distance, surrogate, hold_delta, objective, epsilon)
     inputs = (features, intra_weight, intra_bias, intra_labels, logits, new_weight, projected)
     num_old = 0 if num_old is None else num_old
     if _uses_kernel(backend, settings, inputs):
-        loss, report, *_ = loss_forward(
-            *inputs, new_count, row_count, num_old, beta, lam, gamma, intra, surrogate == "log", hold_delta
-        )
+        constants = (num_old, beta, lam, gamma, intra, surrogate == "log", hold_delta, epsilon)
+        loss, report, *_ = loss_forward(*inputs, new_count, row_count, *constants)
     else:
         loss, report = reference_terms(*inputs, labels, num_old, new_count, row_count, settings)
     return CpnsTerms(loss, *report.unbind())

@@ -1,5 +1,7 @@
 """A start-up comparison of the CPNS kernel with its PyTorch reference, on the device that will train."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -13,18 +15,17 @@ _NUM_ROWS, _WIDTH, _NUM_INTRA, _NUM_CLASSES, _NUM_OLD = 19, 80, 5, 70, 66
 _TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
 
 
-def check_cpns_kernel(
-    device: torch.device | str, dtype: torch.dtype, *, surrogate: str = "probability", hold_delta: bool = True
-) -> None:
+def check_cpns_kernel(device: torch.device | str, dtype: torch.dtype, **variant: Any) -> None:
     """Raise RuntimeError unless the kernel's terms and gradients match the reference's for `dtype` features.
 
+    `variant` has the arguments of `cpns_loss` that select a build: `surrogate`, `hold_delta`, `epsilon`.
     The global random generators are left alone. A kernel that cannot run here is a ValueError.
     """
     if dtype not in _TOLERANCE:
         raise ValueError(f"the CPNS kernel takes features in one of {tuple(_TOLERANCE)}, got {dtype}")
     for has_inter in (False, True):
         actual, expected = (
-            _evaluate(backend, torch.device(device), dtype, has_inter, surrogate, hold_delta)
+            _evaluate(backend, torch.device(device), dtype, has_inter, variant)
             for backend in ("triton", "torch")
         )
         for name, reference in expected.items():
@@ -40,7 +41,7 @@ def check_cpns_kernel(
 @torch.inference_mode(False)
 @torch.enable_grad()
 def _evaluate(
-    backend: str, device: torch.device, dtype: torch.dtype, has_inter: bool, surrogate: str, hold_delta: bool
+    backend: str, device: torch.device, dtype: torch.dtype, has_inter: bool, variant: dict[str, Any]
 ) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(0)
 
@@ -66,9 +67,8 @@ def _evaluate(
         new_weight=inputs.get("new_weight"),
         projected=inputs.get("projected"),
         num_old=_NUM_OLD if has_inter else None,
-        surrogate=surrogate,
-        hold_delta=hold_delta,
         backend=backend,
+        **variant,
     )
     # The kernel's backward ignores autocast; the reference's would not, were the caller inside one.
     with torch.autocast(device.type, enabled=False):

@@ -13,11 +13,15 @@ The phases, and what a program computes in each:
     1       a tile of Δ
     2       a tile of z̄       a tile of ō
     3       the terms of a few whole rows, in either part
+
+With ε, phases 0 and 1 write only the directions of δ and Δ, and the phase RESIZING then gives whole rows
+their length. They are constants from there on, so the backward kernel serves them with β = γ = 0.
 """
 
 import triton
 import triton.language as tl
 
+from cpns.kernels.cpns.reference import BISECTIONS, LONGEST_STEP
 from cpns.kernels.cpns.tiles import (
     BLOCK_COLUMNS,
     LOWEST,
@@ -50,6 +54,8 @@ _BLOCK_LABELS = tl.constexpr(256)
 # The last phase has no matrix product, and walks along whole rows. Flat tiles make that walk short.
 TERM_ROWS = tl.constexpr(4)
 _TERM_COLUMNS = tl.constexpr(256)
+RESIZING = tl.constexpr(4)
+_BISECTIONS, _LONGEST_STEP = tl.constexpr(BISECTIONS), tl.constexpr(LONGEST_STEP)
 
 
 @triton.jit
@@ -99,8 +105,8 @@ def _split_logits(
 
 
 @triton.jit
-def _divergence(features: tl.tuple, shift: tl.tuple, rows: tl.tensor) -> tl.tuple:
-    """Return lse c, lse c̄ and D(c, c̄) = lse c̄ − lse c − Σ σ(c)·shift, for c̄ = c + shift."""
+def _divergence(features: tl.tuple, shift: tl.tuple, rows: tl.tensor, scale: tl.tensor) -> tl.tuple:
+    """Return lse c, lse c̄ and D(c, c̄) = lse c̄ − lse c − Σ σ(c)·(c̄ − c), for c̄ = c + scale·shift."""
     peak = tl.full(rows.shape, LOWEST, tl.float32)
     shifted_peak = tl.full(rows.shape, LOWEST, tl.float32)
     total = tl.zeros(rows.shape, tl.float32)
@@ -110,7 +116,7 @@ def _divergence(features: tl.tuple, shift: tl.tuple, rows: tl.tensor) -> tl.tupl
         columns = start + tl.arange(0, _TERM_COLUMNS)
         mask = (columns < features[2])[None, :]
         tile = load_tile(features, rows, columns)
-        shift_tile = load_tile(shift, rows, columns)
+        shift_tile = scale * load_tile(shift, rows, columns)
         peak, total, decay, terms = _extend_sum_exp(peak, total, tile, mask)
         weighted_shift = weighted_shift * decay + tl.sum(terms * shift_tile, 1)
         shifted_peak, shifted_total = _extend_sum_exp(shifted_peak, shifted_total, tile + shift_tile, mask)[
@@ -119,6 +125,27 @@ def _divergence(features: tl.tuple, shift: tl.tuple, rows: tl.tensor) -> tl.tupl
     # D is far smaller than either log-sum-exp, so the peaks cancel before anything is added to them.
     distance = (shifted_peak - peak) + tl.log(shifted_total / total) - weighted_shift / total
     return peak + tl.log(total), shifted_peak + tl.log(shifted_total), distance
+
+
+@triton.jit
+def _resize(features: tl.tuple, shift: tl.tuple, rows: tl.tensor, epsilon: tl.tensor) -> None:
+    """The reference's `bounded_step`, in place."""
+    squares = tl.zeros(rows.shape, tl.float32)
+    shift_squares = tl.zeros(rows.shape, tl.float32)
+    for start in range(0, features[2], _TERM_COLUMNS):
+        columns = start + tl.arange(0, _TERM_COLUMNS)
+        tile, shift_tile = load_tile(features, rows, columns), load_tile(shift, rows, columns)
+        squares += tl.sum(tile * tile, 1)
+        shift_squares += tl.sum(shift_tile * shift_tile, 1)
+    stride = _LONGEST_STEP * tl.sqrt(squares) / tl.maximum(tl.sqrt(shift_squares), 1e-12)
+    scale = tl.zeros(rows.shape, tl.float32)
+    for _ in range(_BISECTIONS):
+        stride *= 0.5
+        distance = _divergence(features, shift, rows, (scale + stride)[:, None])[2]
+        scale += tl.where(distance <= epsilon, stride, 0.0)
+    for start in range(0, features[2], _TERM_COLUMNS):
+        columns = start + tl.arange(0, _TERM_COLUMNS)
+        store_tile(shift, rows, columns, scale[:, None] * load_tile(shift, rows, columns))
 
 
 @triton.jit
@@ -169,6 +196,7 @@ def cpns_forward_kernel(
     lam: tl.tensor,
     gamma: tl.tensor,
     intra: tl.tensor,
+    epsilon: tl.tensor,  # or None
     LOG_SURROGATE: tl.constexpr,
     PRECISE: tl.constexpr,
     PHASE: tl.constexpr,
@@ -191,14 +219,16 @@ def cpns_forward_kernel(
         elif logits_ptr is not None:
             rows, columns, _ = own_tile(shift)
             residual = load_tile(features, rows, columns) - load_tile(projected, rows, columns)
-            store_tile(shift, rows, columns, -2.0 * beta * residual)
+            store_tile(shift, rows, columns, (-2.0 * beta if epsilon is None else -1.0) * residual)
     elif PHASE == 1:
         rows, columns, _ = own_tile(shift)
         labels = load_labels(labels_ptr, rows, num_rows)
         split = _split_logits(intra_logits, rows, labels, labels + 1, BLOCK_COLUMNS)[0]
-        miss = tl.where(labels >= 0, sigmoid(-log_odds(split)), 0.0)  # 1 − p_j
+        miss = tl.where(labels >= 0, sigmoid(-log_odds(split)) if epsilon is None else 1.0, 0.0)  # 1 − p_j
         ascent = slope_to_features(intra_logits, split, head, rows, columns, PRECISE)
         store_tile(shift, rows, columns, -miss[:, None] * ascent)
+    elif PHASE == RESIZING:
+        _resize(features, shift, tl.program_id(0) * TERM_ROWS + tl.arange(0, TERM_ROWS), epsilon)
     elif PHASE == 2:
         if part == 0:
             _apply_head(shifted_intra_logits, intra_logits, shift, head, PRECISE)
@@ -220,7 +250,7 @@ def cpns_forward_kernel(
         if part == 0:
             factual, wins = _split_logits(intra_logits, rows, labels, labels + 1, _TERM_COLUMNS)
             shifted, still_wins = _split_logits(shifted_intra_logits, rows, labels, labels + 1, _TERM_COLUMNS)
-            divergence = _divergence(features, shift, rows)
+            divergence = _divergence(features, shift, rows, 1.0)
 
             # A single output has no necessity term, and its other terms are 0.
             share = tl.where((intra != 0) & (num_intra > 1), new_share, 0.0)
@@ -242,7 +272,7 @@ def cpns_forward_kernel(
             last = tl.zeros((TERM_ROWS,), tl.int32) + num_classes
             factual = _split_logits(logits, rows, first, last, _TERM_COLUMNS)[0]
             shifted = _split_logits(shifted_logits, rows, first, last, _TERM_COLUMNS)[0]
-            divergence = _divergence(features, shift, rows)
+            divergence = _divergence(features, shift, rows, 1.0)
 
             row_count = num_rows if row_count_ptr is None else tl.load(row_count_ptr)
             share = zero + _reciprocal(row_count.to(tl.float32))

@@ -1,5 +1,6 @@
 """Launch the CPNS kernels, as two registered operators joined by autograd. Importing this needs Triton."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 from triton import cdiv
 
 from cpns.kernels.cpns.backward import NUM_FACTORS, cpns_backward_kernel
-from cpns.kernels.cpns.forward import NUM_LOSS_VALUES, NUM_VALUES, TERM_ROWS, cpns_forward_kernel
+from cpns.kernels.cpns.forward import NUM_LOSS_VALUES, NUM_VALUES, RESIZING, TERM_ROWS, cpns_forward_kernel
 from cpns.kernels.cpns.tiles import BLOCK_COLUMNS, BLOCK_ROWS, NUM_STATISTICS
 
 # With four warps a tile no longer fits in their registers.
@@ -20,10 +21,10 @@ def _covering(*parts: Tensor | None) -> tuple[int, int, int]:
     return cdiv(max(heights), BLOCK_ROWS.value), cdiv(max(widths), BLOCK_COLUMNS.value), len(heights)
 
 
-def _launch(kernel: Any, grids: list[tuple[int, int, int]], **arguments: Any) -> None:
+def _launch(kernel: Any, phases: Iterable[tuple[int, tuple[int, int, int]]], **arguments: Any) -> None:
     # Triton launches on the current device, wherever the tensors are.
     with torch.cuda.device_of(arguments["features_ptr"]):
-        for phase, grid in enumerate(grids):
+        for phase, grid in phases:
             kernel[grid](**arguments, PHASE=phase, **LAUNCH_OPTIONS)
 
 
@@ -89,19 +90,22 @@ def loss_forward(
     intra: float,
     log_surrogate: bool,
     hold_delta: bool,
+    epsilon: float | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Return the loss, the other fields of `CpnsTerms` as a vector, and four tensors for the backward."""
     values = features.new_empty((NUM_VALUES, len(features)), dtype=torch.float32)
     statistics, intra_logits, shifts, shifted_logits = _allocate_saved(features, intra_weight, logits)
-    grids = [
-        _covering(intra_logits[0], projected),
-        _covering(features),
-        _covering(intra_logits[1], logits),
-        (cdiv(len(features), TERM_ROWS.value), 1, 2),
+    whole_rows = cdiv(len(features), TERM_ROWS.value)
+    phases = [
+        (0, _covering(intra_logits[0], projected)),
+        (1, _covering(features)),
+        *([] if epsilon is None else [(RESIZING.value, (whole_rows, 1, len(shifts)))]),
+        (2, _covering(intra_logits[1], logits)),
+        (3, (whole_rows, 1, 2)),
     ]
     _launch(
         cpns_forward_kernel,
-        grids,
+        phases,
         **_shared_arguments(features, intra_weight, intra_labels, logits, new_weight, projected),
         intra_bias_ptr=intra_bias.contiguous(),
         new_count_ptr=new_count,
@@ -116,6 +120,7 @@ def loss_forward(
         lam=lam,
         gamma=gamma,
         intra=intra,
+        epsilon=epsilon,
         LOG_SURROGATE=log_surrogate,
     )
     loss, report = values[:NUM_LOSS_VALUES].sum(), values[NUM_LOSS_VALUES:].sum(1)
@@ -194,7 +199,7 @@ def loss_backward(
     ]
     _launch(
         cpns_backward_kernel,
-        grids,
+        enumerate(grids),
         **_shared_arguments(features, intra_weight, intra_labels, logits, new_weight, projected),
         upstream_ptr=upstream,
         statistics_ptr=statistics,
@@ -236,7 +241,7 @@ def _fake_backward(
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    features, intra_weight, _, intra_labels, logits, new_weight, projected, _, _, *ctx.settings = inputs
+    features, intra_weight, _, intra_labels, logits, new_weight, projected, _, _, *ctx.settings, _ = inputs
     ctx.save_for_backward(features, intra_weight, intra_labels, logits, new_weight, projected, *output[2:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
@@ -246,8 +251,8 @@ def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
 def _differentiate(ctx: Any, upstream: Tensor, *unused: None) -> tuple[Tensor | None, ...]:
     gradients = loss_backward(upstream, *ctx.saved_tensors, *ctx.settings)
     inter_gradients = gradients[3:] if ctx.has_inter else (None,) * 3
-    # The labels, the two counts and the settings have none.
-    return *gradients[:3], None, *inter_gradients, None, None, *(None for _ in ctx.settings)
+    # The labels, the two counts, the settings and ε have none.
+    return *gradients[:3], None, *inter_gradients, None, None, *(None for _ in ctx.settings), None
 
 
 loss_forward.register_autograd(_differentiate, setup_context=_save_for_backward)

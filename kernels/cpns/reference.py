@@ -27,6 +27,11 @@ class CpnsSettings(NamedTuple):
     surrogate: str
     hold_delta: bool
     objective: str
+    epsilon: float | None
+
+
+# The search for a step of fixed size: its longest, in units of ‖c‖, and how often it halves that.
+LONGEST_STEP, BISECTIONS = 4, 20
 
 
 def _kl(factual: Tensor, counterfactual: Tensor) -> Tensor:
@@ -127,14 +132,18 @@ def _label_log_odds(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return target - rivals.logsumexp(2), target > rivals.detach().amax(2)
 
 
-def intra_perturbation(features: Tensor, logits: Tensor, is_label: Tensor, weight: Tensor) -> Tensor:
-    """Δ [B, d]: the gradient of each row's own cross-entropy with respect to its `features`."""
-    return (logits.softmax(1) - is_label.to(logits.dtype)) @ weight
+@torch.no_grad()
+def bounded_step(features: Tensor, direction: Tensor, epsilon: float) -> Tensor:
+    """The longest step [B, d] along each row's `direction` whose KL is at most `epsilon`.
 
-
-def inter_perturbation(features: Tensor, projected: Tensor, beta: float) -> Tensor:
-    """c̄ − c [B, d]: a step of β down the gradient of ‖c − c̃‖²."""
-    return (features - projected.detach()) * (-2 * beta)
+    The KL is convex in the step's length and least at 0, so it only rises, and bisection finds that length.
+    """
+    unit, length = F.normalize(direction), torch.zeros_like(features[:, :1])
+    stride = LONGEST_STEP * features.norm(dim=1, keepdim=True)
+    for _ in range(BISECTIONS):
+        stride = stride / 2
+        length = length + stride * (_kl(features, features + (length + stride) * unit)[:, None] <= epsilon)
+    return length * unit
 
 
 def _intra_terms(
@@ -148,7 +157,11 @@ def _intra_terms(
         return ((logits * 0).sum(),) * 4
 
     is_label = labels[:, None] == torch.arange(len(weight), device=labels.device)
-    delta = intra_perturbation(features, logits, is_label, weight)
+    if settings.epsilon is None:
+        delta = (logits.softmax(1) - is_label.to(logits.dtype)) @ weight
+    else:  # that gradient over 1 − p_j, which keeps its direction however well the row is learnt
+        rivals = logits.masked_fill(is_label, float("-inf")).softmax(1)
+        delta = bounded_step(features, (rivals - is_label.to(logits.dtype)) @ weight, settings.epsilon)
     counterfactual = features + delta
     risk_input = features + delta.detach() if settings.hold_delta else counterfactual
     log_odds, wins = _label_log_odds(torch.stack([logits, F.linear(risk_input, weight, bias)]), labels)
@@ -173,7 +186,10 @@ def _inter_rows(
     settings: CpnsSettings,
 ) -> tuple[Tensor, Tensor]:
     """Return each row's risk, distance, projection error and indicator risk [4, B], and its PNS [B]."""
-    shift = inter_perturbation(features, projected, settings.beta)
+    if settings.epsilon is None:
+        shift = (features - projected.detach()) * (-2 * settings.beta)
+    else:
+        shift = bounded_step(features, projected - features, settings.epsilon)
     both_logits = torch.stack([logits, torch.addmm(logits, shift, weight.T)])
     cost = SURROGATES[settings.surrogate]
 

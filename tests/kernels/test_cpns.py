@@ -16,11 +16,15 @@ READINGS = [
     pytest.param({"surrogate": surrogate, "hold_delta": hold}, id=f"{surrogate}-hold_{hold}")
     for surrogate, hold in itertools.product(["probability", "log"], [True, False])
 ]
+FIXED = {"epsilon": 0.05}
+READINGS += [pytest.param({"surrogate": name} | FIXED, id=f"{name}-fixed") for name in ("probability", "log")]
 # The reading in which every path of the gradient is live.
 LOG = {"surrogate": "log", "hold_delta": False}
 
 
 def check(batch, backend, tolerance=3e-5, **settings):
+    if "epsilon" in settings:
+        tolerance = max(tolerance, 1e-4)  # the search leaves 4·10⁻⁶ of ‖c‖, and a step is a fraction of that
     actual = evaluate(cpns_loss, batch, backend=backend, **settings)
     assert_agree(actual, evaluate(oracle, batch, dtype=torch.float64, **settings), tolerance)
     return actual
@@ -106,9 +110,32 @@ EDGES = {
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("edge", EDGES)
-@pytest.mark.parametrize("reading", [{}, LOG], ids=["default", "log"])
+@pytest.mark.parametrize("reading", [{}, LOG, FIXED], ids=["default", "log", "fixed"])
 def test_edge_batches(backend, edge, reading):
     check(make_batch(**EDGES[edge]), backend, **reading)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_counterfactual_of_fixed_size_does_not_vanish_once_the_rows_are_learnt(backend):
+    batch = make_batch(width=300, new_rows="all")
+    batch["intra_labels"] = (batch["features"] @ batch["intra_weight"].T).argmax(1)
+    batch["intra_bias"], batch["intra_weight"] = batch["intra_bias"] * 0, batch["intra_weight"] * 2000
+    usual, fixed = (cpns_loss(**batch, backend=backend, epsilon=epsilon) for epsilon in (None, 1e-3))
+    assert usual.intra_distance < 1e-6 and usual.intra_pns == 0 and fixed.intra_pns > 0.3
+    assert [fixed.intra_distance.item(), fixed.inter_distance.item()] == pytest.approx([1e-3] * 2, rel=2e-3)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_step_of_fixed_size_from_a_peaked_feature_or_without_a_direction(backend):
+    batch = make_batch()
+    batch["features"][0, 0], batch["projected"][1] = 150, batch["features"][1]
+    batch["intra_weight"][:, 0] = batch["new_weight"][:, 0] = 0
+    check(batch, backend, tolerance=2e-3, **FIXED)
+
+
+def test_the_literal_objective_with_a_fixed_size():
+    batch = make_batch()
+    check(batch, "auto", objective="literal", labels=batch["intra_labels"].abs(), **FIXED)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -130,6 +157,8 @@ def test_logits_of_ten_thousand(backend, reading):
     batch["logits"][1:3, :4], batch["logits"][1:3, 4:] = -1e4, 1e4
     batch["logits"][3:, [0, 4]] = 1e4 + batch["features"][3:, :2]  # Keeps N(o) away from a tie at ½.
     batch["intra_bias"] = torch.tensor([1e4, -1e4, 0, -1e4, 1e4], device=DEVICE)
+    if "epsilon" in reading:
+        batch["intra_bias"][4] += 2  # or the rows' gradients of the bias cancel to less than its rounding
     # fp32 resolves 1e4 to 1e-3, and so the probabilities too.
     check(batch, backend, tolerance=5e-3, **reading)
 
@@ -183,14 +212,17 @@ def test_results_repeat_exactly_and_ignore_autocast(backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", ["features", "intra_weight", "logits", "new_weight"])
-def test_a_nan_input_reaches_the_loss(backend, name):
+@pytest.mark.parametrize(
+    "reading", [{}, pytest.param(FIXED, marks=pytest.mark.slow)], ids=["default", "fixed"]
+)
+def test_a_nan_input_reaches_the_loss(backend, name, reading):
     batch = make_batch(dtype=torch.float16, new_rows="all")
     # All bits set, as NVIDIA's arithmetic makes them: the pattern that rounding by integer addition loses.
     batch[name][1, 1] = torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(torch.float32)
-    assert cpns_loss(**batch, backend=backend).loss.isnan()
+    assert cpns_loss(**batch, backend=backend, **reading).loss.isnan()
 
 
-@pytest.mark.parametrize("reading", READINGS)
+@pytest.mark.parametrize("reading", READINGS[:4])
 @pytest.mark.parametrize("objective", ["default", "literal"])
 @pytest.mark.parametrize("distance", ["kl", "mse", "cross_entropy", "wasserstein"])
 def test_reference_in_float64_for_each_objective_and_distance(objective, distance, reading):

@@ -46,6 +46,8 @@ def zeros(*shape, **options):
         ({"surrogate": "hinge"}, "surrogate must be one of"),
         ({"distance": "cosine"}, "distance must be one of"),
         ({"objective": "paper"}, "objective must be one of"),
+        ({"epsilon": 0.0}, "epsilon must be above 0"),
+        ({"epsilon": 0.1, "distance": "mse"}, 'needs distance="kl"'),
         ({"backend": "cuda"}, "backend must be one of"),
         ({"objective": "literal"}, "labels must be a tensor"),
         ({"backend": "triton", "distance": "mse"}, "does not serve distance='mse'"),
@@ -116,16 +118,24 @@ def test_a_label_beyond_the_head_makes_the_kernels_loss_nan():
     assert cpns_loss(**batch, backend="triton").loss.isnan()
 
 
-def test_the_reference_reads_no_value_on_the_host():
+@pytest.mark.parametrize("epsilon", [None, 0.05])
+def test_the_reference_reads_no_value_on_the_host(epsilon):
     # A meta tensor has no values, so any read raises. Meta has no autocast to switch off.
     batch = {name: value.to("meta") if name != "num_old" else value for name, value in make_batch().items()}
     with mock.patch("torch.autocast"):
-        assert evaluate(cpns_loss, batch, new_count=zeros(device="meta"))["features"].shape == (7, 13)
+        found = evaluate(cpns_loss, batch, new_count=zeros(device="meta"), epsilon=epsilon)
+    assert found["features"].shape == (7, 13)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_compiles_as_one_graph_while_the_head_grows(backend, compiler):
+@pytest.mark.parametrize(
+    ("compiler", "epsilon"),
+    [
+        ("aot_eager", None),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in (("inductor", None), ("aot_eager", 0.05))),
+    ],
+)
+def test_compiles_as_one_graph_while_the_head_grows(backend, compiler, epsilon):
     def under_autocast(**arguments):
         with torch.autocast(DEVICE, torch.bfloat16):
             return cpns_loss(**arguments)
@@ -137,7 +147,7 @@ def test_compiles_as_one_graph_while_the_head_grows(backend, compiler):
     stances = ["default"] if compiler == "inductor" else ["default", "default", "fail_on_recompile"]
     for task, stance in enumerate(stances):
         batch = make_batch(num_classes=8 + 3 * task, num_old=5 + 3 * task)
-        settings = {"backend": backend, "new_count": zeros() + 2.5}
+        settings = {"backend": backend, "new_count": zeros() + 2.5, "epsilon": epsilon}
         with torch.compiler.set_stance(stance):
             actual = evaluate(compiled, batch, **settings)
         assert_agree(actual, evaluate(cpns_loss, batch, **settings), 3e-5)
@@ -145,8 +155,10 @@ def test_compiles_as_one_graph_while_the_head_grows(backend, compiler):
 
 @needs_triton
 @pytest.mark.slow
-@pytest.mark.parametrize("num_classes", [7, None])
-def test_the_operator_is_registered_correctly(num_classes):
+@pytest.mark.parametrize(
+    ("num_classes", "epsilon"), [(7, None), (None, None), pytest.param(7, 0.05, marks=pytest.mark.slow)]
+)
+def test_the_operator_is_registered_correctly(num_classes, epsilon):
     batch = make_batch(num_classes=num_classes, dtype=torch.float16)
     tensors = [batch[name].requires_grad_() if name in batch else None for name in DIFFERENTIABLE]
     arguments = (
@@ -162,14 +174,16 @@ def test_the_operator_is_registered_correctly(num_classes):
         1.0,
         True,
         False,
+        epsilon,
     )
     torch.library.opcheck(torch.ops.cpns.loss_forward.default, arguments)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_captured_graph_follows_its_inputs(backend):
-    batch = make_batch()
+@pytest.mark.parametrize("epsilon", [None, 0.05])
+def test_a_captured_graph_follows_its_inputs(backend, epsilon):
+    batch = make_batch() | {"epsilon": epsilon}
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -194,6 +208,12 @@ def test_start_up_check_passes_and_leaves_the_generator_alone(dtype):
     with torch.no_grad():
         check_cpns_kernel(DEVICE, dtype)
     assert torch.equal(state, torch.get_rng_state())
+
+
+@needs_triton
+@pytest.mark.slow
+def test_start_up_check_passes_with_a_fixed_size():
+    check_cpns_kernel(DEVICE, torch.bfloat16, epsilon=1e-3)
 
 
 @needs_triton

@@ -17,6 +17,7 @@ CASES = {
     "imagenet1000": (256, 512, 101, 1000, torch.bfloat16, {}),
     "cifar": (128, 64, 11, 100, torch.float16, {"surrogate": "log", "hold_delta": False, "counts": True}),
     "cifar_first_task": (128, 64, 10, None, torch.bfloat16, {"counts": True}),
+    "fixed_size": (128, 512, 11, 100, torch.bfloat16, {"epsilon": 1e-3, "counts": True}),
     "unaligned_fp32": (1, 75, 1, 3, torch.float32, {"hold_delta": False}),
 }
 
@@ -38,7 +39,7 @@ def record_launches(case):
         new_weight = torch.zeros(num_classes, 10 * width)[:, -width:]
         inter = torch.zeros(num_rows, num_classes, dtype=dtype), new_weight, features.detach()
     counts = [torch.ones(()) if settings.get("counts") else None] * 2
-    flags = settings.get("surrogate") == "log", settings.get("hold_delta", True)
+    flags = settings.get("surrogate") == "log", settings.get("hold_delta", True), settings.get("epsilon")
 
     launches = []
 
@@ -69,9 +70,9 @@ def describe_builds(sm, cases):
 @pytest.mark.parametrize("sm", SHARED_MEMORY_LIMIT)
 def test_kernels_fit_the_gpu_and_use_its_tensor_cores(sm):
     # A build takes seconds, so the rarer variants are built only for the GPU with the least shared memory.
-    cases = list(CASES) if sm == 86 else ["imagenet1000", "cifar"]
+    cases = list(CASES) if sm == 86 else ["imagenet1000", "cifar", *["fixed_size"] * (sm == 90)]
     builds = run_without_interpreter(__file__, sm, *cases)
-    assert len(builds) == 8 * len(cases)
+    assert len(builds) == 8 * len(cases) + ("fixed_size" in cases)
     for name, build in builds.items():
         assert build["shared"] <= SHARED_MEMORY_LIMIT[sm], name
         assert build["stack"] <= (1024 if "unaligned" in name else 128), name

@@ -4,6 +4,7 @@ from copy import deepcopy
 import pytest
 import torch
 
+from cpns.configs.errors import UserError
 from cpns.kernels import cpns_loss
 from cpns.pipelines.scenario import split_into_tasks
 from support import grown_method, logged, make_step, random_images, tiny_config, train
@@ -69,6 +70,18 @@ def test_the_joint_stage_hands_the_hosts_tensors_to_the_loss():
         assert found[f"cpns_{name}"] == pytest.approx(value.item(), rel=1e-6)
 
 
+def test_epsilon_fixes_both_distances_and_needs_the_kl(caplog):
+    _, step = make_step("method=der", "plugin.epsilon=0.002", "plugin.beta=0.3", double=True)
+    step(random_images(6, dtype=torch.float64), LABELS)
+    found = step.meter.read(1, "")
+    assert [found[f"cpns_{part}_distance"] for part in ("intra", "inter")] == pytest.approx(
+        [0.002] * 2, rel=1e-3
+    )
+    assert "plugin.beta has no effect: plugin.epsilon is set" in caplog.text
+    with pytest.raises(UserError, match="bounds a KL divergence"):
+        tiny_config("plugin.epsilon=0.002", "plugin.distance=mse")
+
+
 def test_a_batch_without_new_rows_has_no_masked_terms():
     method, step = make_step()
     step(random_images(8), torch.tensor([0, 1, 4, 2]))
@@ -82,7 +95,12 @@ def test_a_batch_without_new_rows_has_no_masked_terms():
 @pytest.mark.slow
 def test_every_ablation_trains_and_changes_the_loss(tmp_path):
     ablations = ["seed=1", "plugin.intra=false", "plugin.inter=false", "plugin.staged=false", "plugin.beta=0"]
-    ablations += ["plugin.objective=literal", "plugin.surrogate=log", "plugin.hold_delta=false"]
+    ablations += [
+        "plugin.objective=literal",
+        "plugin.surrogate=log",
+        "plugin.hold_delta=false",
+        "plugin.epsilon=0.001",
+    ]
     ablations += [f"plugin.distance={name}" for name in ("mse", "cross_entropy", "wasserstein")]
     losses = set()
     for index, ablation in enumerate(ablations):
