@@ -34,6 +34,16 @@ def test_a_job_is_skipped_only_after_passing_with_the_same_code_and_equipment(tm
         (tmp_path / name).write_text("1")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["parts", "share", "cifar-der", "trained"])
+def test_a_gpu_benchmark_still_runs_on_todays_engine(tmp_path, monkeypatch, name):
+    """Or it would first fail on a GPU, where time is short."""
+    monkeypatch.setenv(evidence.REHEARSAL_VARIABLE, "1")
+    (job,) = (job for job in run.SUITES["gpu-check"][1] if job.name == name)
+    passed, _ = run.run_job(job, tmp_path, 900)
+    assert passed, (tmp_path / f"{name}.log").read_text()[-3000:]
+
+
 @pytest.fixture
 def study(tmp_path, monkeypatch):
     """Returns the runs that a call starts. Each takes as long as the queue says."""

@@ -9,7 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan's: steep at 0, and it leaves singular values within 0.3 of 1
+_QUINTIC = (
+    3.4445,
+    -4.7750,
+    2.0315,
+)  # Jordan's: it lifts small singular values fast, and holds large ones near 1
 _ITERATIONS = 3
 _TINY = 1e-12
 
