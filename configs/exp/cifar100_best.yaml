@@ -1,5 +1,5 @@
 # @package _global_
-# Our recipe for DER on CIFAR-100 10-10. docs/accuracy.md gives the evidence for each choice, and its limits.
+# A short schedule for DER on CIFAR-100 10-10. It is below the published DER: see docs/accuracy.md.
 bank: {views: 4, renew_every: 10}
 train:
   rebalance: prior
