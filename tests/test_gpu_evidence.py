@@ -39,6 +39,7 @@ def test_a_job_is_skipped_only_after_passing_with_the_same_code_and_equipment(tm
 def test_a_gpu_benchmark_still_runs_on_todays_engine(tmp_path, monkeypatch, name):
     """Or it would first fail on a GPU, where time is short."""
     monkeypatch.setenv(evidence.REHEARSAL_VARIABLE, "1")
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # pytest-benchmark would time nothing
     (job,) = (job for job in run.SUITES["gpu-check"][1] if job.name == name)
     passed, _ = run.run_job(job, tmp_path, 900)
     assert passed, (tmp_path / f"{name}.log").read_text()[-3000:]
