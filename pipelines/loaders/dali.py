@@ -6,10 +6,10 @@ two runs. So iterators can interleave or be abandoned while the same few pipelin
 """
 
 import logging
-import math
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -27,7 +27,7 @@ from cpns.pipelines.augment.policy import Policy
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loaders.base import Batches, Loader
 from cpns.pipelines.loaders.check import check_loader
-from cpns.pipelines.loaders.dali_samples import MOST_PIXELS_FOR_DALI, Feed, Sample, make_feed, read_sample
+from cpns.pipelines.loaders.dali_samples import Feed, Sample, make_feed, read_sample
 from cpns.pipelines.plan import Request
 from cpns.pipelines.reading import READERS
 
@@ -37,21 +37,16 @@ dali: Any = nvidia.dali  # its type stubs lack the constants and the backend's f
 _FILES_AHEAD = 512  # and at least the batch after the one that is asked for
 _BUFFERS_IN_USE = 4
 _MOST_FAILURES_IN_A_ROW = 3
+_USUAL_SIDE = 640  # most of ImageNet's photos are 500 pixels long
 
 
 def _decoder_sizes(policy: Policy) -> dict[str, int]:
-    """Buffers for the largest image that DALI is given, since growing one stalls the whole GPU.
+    """Return the sizes of the GPU decoder's buffers, which are allocated at the start and grow on demand.
 
-    The bytes a pixel are those of DALI's ResNet-50 example: 211 and 141 MB for 5,980 × 6,430.
+    The hints are multiplied by the largest batch, so they describe a usual photo and not the largest one.
     """
-    pixels = policy.size**2 if policy.crop == "pad" else MOST_PIXELS_FOR_DALI
-    side = math.isqrt(pixels)
-    return {
-        "device_memory_padding": int(5.5 * pixels),
-        "host_memory_padding": int(3.7 * pixels),
-        "preallocate_width_hint": side,
-        "preallocate_height_hint": side,
-    }
+    side = policy.size if policy.crop == "pad" else _USUAL_SIDE
+    return {"preallocate_width_hint": side, "preallocate_height_hint": side}
 
 
 def build_graph(policy: Policy, views: int, on_gpu: bool) -> Any:
@@ -179,7 +174,8 @@ class DaliLoader(Loader):
 
     def _run(self, inputs: Feed, views: int) -> Any:
         views = 1 if self.policy.crop == "pad" else views  # those views differ only in their edits
-        if views not in self._pipelines:
+        if is_new := views not in self._pipelines:
+            free_before = self._free_gb()
             self._pipelines[views] = self._build(views)
         try:
             # Without a stream argument the outputs are complete on return, so any stream may read them.
@@ -187,7 +183,13 @@ class DaliLoader(Loader):
         except RuntimeError:
             self._discard(views)  # a pipeline that has raised cannot run again
             raise
+        if is_new and self._on_gpu:
+            message = "DALI's pipeline for %d view(s) has started. Free GPU memory went from %.1f to %.1f GB."
+            log.info(message, views, free_before, self._free_gb())
         return crops.as_tensor()
+
+    def _free_gb(self) -> float:
+        return torch.cuda.mem_get_info(self.device)[0] / 1e9 if self._on_gpu else 0
 
     def _discard(self, views: int) -> None:
         """Stop a pipeline now, by the call that its destructor makes; DALI has no public one.
@@ -212,7 +214,10 @@ class DaliLoader(Loader):
 
     def _edit(self, crops: Any, request: Request) -> Tensor:
         policy = self.policy
-        pixels = torch.from_dlpack(crops).to(self.device)  # [b, crops, size, size, 3]; no copy on CUDA
+        # When a GPU tensor from DLPack is dropped, one of DALI's threads synchronises the whole device, which
+        # breaks any capture under way. `as_tensor` shares the memory through the CUDA array interface.
+        share = partial(torch.as_tensor, device=self.device) if self._on_gpu else torch.from_dlpack
+        pixels = share(crops)  # [b, crops, size, size, 3]
         count, crops_each = pixels.shape[:2]
         rows = (np.arange(count) * crops_each + np.arange(request.views)[:, None] % crops_each).ravel()
         params = None if request.view_seeds is None else draw_params(policy, request.view_seeds.ravel())
