@@ -34,18 +34,21 @@ build/linked/cpns:
 types: .venv/.dev | build/linked/cpns
 	MYPYPATH=build/linked $(BIN)/mypy -p cpns.engine -p cpns.kernels -p cpns.pipelines -p cpns.configs
 
+# Two processes, since `runtime=fast` changes how its whole process allocates memory.
 bench: .venv/.dev
-	$(BIN)/python bench/run.py all
+	mkdir -p build
+	$(BIN)/pytest bench -k plain --benchmark-json=build/bench-plain.json
+	$(BIN)/pytest bench -k "not plain and not test_command" --benchmark-json=build/bench-fast.json
 
 # These two install nothing, so that they work on a GPU node with no network. In a copy without .git, set COMMIT.
 COMMIT ?= $(shell git describe --always --dirty)
-UNINSTALLED = PYTHONPATH=$(CURDIR)/build/linked:$(CURDIR)/tests:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON))
+UNINSTALLED = PYTHONPATH=$(CURDIR)/build/linked:$(CURDIR)/tests:$(CURDIR)/bench:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON))
 
 gpu-check: | build/linked/cpns
-	$(UNINSTALLED) bench/run.py gpu-check $(JOBS) --commit=$(COMMIT) $(if $(MINUTES),--minutes=$(MINUTES))
+	$(UNINSTALLED) bench/run.py $(JOBS) --commit=$(COMMIT) $(if $(MINUTES),--minutes=$(MINUTES))
 
 gpu-study: | build/linked/cpns
-	$(UNINSTALLED) bench/gpu_study.py $(or $(MINUTES),$(error Say how long the machine is at hand: make gpu-study MINUTES=30)) --commit=$(COMMIT)
+	$(UNINSTALLED) bench/gpu_study.py $(or $(MINUTES),$(error Say how long the machine is at hand: make gpu-study MINUTES=30)) $(RUNS) --commit=$(COMMIT) $(if $(SHARED),--shared)
 
 gpu-tables: .venv/.dev
 	$(BIN)/python bench/manual.py

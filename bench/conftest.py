@@ -2,11 +2,9 @@
 
 import ctypes
 import gc
-import os
 import re
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -15,10 +13,7 @@ import pytest
 import torch
 
 from cpns.engine.runtime.runtime import Runtime
-from turns import FOLDER_VARIABLE, Turns
 from workloads import DEVICE, ON_GPU, matmul_peak, synchronise
-
-alone = Turns(Path(os.environ[FOLDER_VARIABLE])).alone if FOLDER_VARIABLE in os.environ else nullcontext
 
 
 def pytest_benchmark_update_machine_info(config: pytest.Config, machine_info: dict[str, Any]) -> None:
@@ -55,20 +50,20 @@ def measure(benchmark: Any) -> Callable[..., None]:
             return perf_counter() - start
 
         repeat(-(-16 // steps) if ON_GPU else 1)  # past compilation and capture
-        with alone():
-            # On a GPU, a round is a tenth of a second of calls, queued as they are in training.
-            calls = max(1, round(0.1 / repeat(1))) if ON_GPU else 1
-            benchmark.pedantic(repeat, (calls,), rounds=5 if ON_GPU else 3)
-            peak_mb = _peak_mb()
-            if profile and ON_GPU:
-                benchmark.extra_info["kernel_ms"] = _largest_kernels(lambda: repeat(1), steps)
-            # A GPU's fp32 convolutions run in TF32 and its fp32 products do not, so those are no yardstick.
-            comparable = runtime and flops and not (ON_GPU and runtime.precision == "fp32")
-            peak = matmul_peak(runtime.dtype) if comparable else None
+        # On a GPU, a round is a tenth of a second of calls, queued as they are in training.
+        calls = max(1, round(0.1 / repeat(1))) if ON_GPU else 1
+        benchmark.pedantic(repeat, (calls,), rounds=5 if ON_GPU else 3)
+        peak_mb = _peak_mb()
+        if profile and ON_GPU:
+            benchmark.extra_info["kernel_ms"] = _largest_kernels(lambda: repeat(1), steps)
+        # A GPU's fp32 convolutions run in TF32 and its fp32 products do not, so those are no yardstick.
+        comparable = runtime and flops and not (ON_GPU and runtime.precision == "fp32")
+        peak = matmul_peak(runtime.dtype) if comparable else None
         seconds = benchmark.stats["median"] / (calls * steps)
         benchmark.extra_info |= {
             "seconds": seconds,
             "items_per_second": items / seconds,
+            "spread": (benchmark.stats["max"] - benchmark.stats["min"]) / benchmark.stats["median"],
             "peak_mb": peak_mb,
         }
         if runtime:

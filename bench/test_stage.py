@@ -80,14 +80,12 @@ def measure_stage(measure, config, runtime, task, stage_index, scratch, steps, p
 @pytest.mark.parametrize(
     ("dataset", "method", "task", "setting"),
     [
+        *(("imagenet1k", "tagfex", 10, setting) for setting in ("plugin=cpns", "runtime.steps_ahead=0")),
         *(
-            ("cifar100", method, task, f"plugin={plugin}")
+            ("cifar100", method, 10, setting)
             for method in ("der", "tagfex")
-            for task, plugin in ((2, "none"), (10, "none"), (10, "cpns"))
+            for setting in ("plugin=none", "plugin=cpns", "runtime.steps_ahead=0")
         ),
-        *(("cifar100", method, 10, "runtime.steps_ahead=0") for method in ("der", "tagfex")),
-        *(("imagenet1k", "tagfex", task, "plugin=cpns") for task in (2, 10)),
-        ("imagenet1k", "tagfex", 10, "runtime.steps_ahead=0"),
     ],
 )
 def test_one_gpu(measure, tmp_path, dataset, method, task, setting):
@@ -122,7 +120,7 @@ def share_of_the_command(ranks, *overrides):
 
 
 @pytest.mark.parametrize(
-    ("task", "stage"), [(1, 0), *((task, stage) for task in (2, 10) for stage in range(3))]
+    ("task", "stage"), [*((task, stage) for task in (10, 2) for stage in (2, 1, 0)), (1, 0)]
 )
 def test_share(measure, benchmark, tmp_path, ranks, task, stage):
     config, runtime = share_of_the_command(ranks)
