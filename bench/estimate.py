@@ -28,19 +28,19 @@ def estimate(benchmarks: dict[str, Any]) -> list[tuple[str, int | None, float]]:
     config = load_config(["+exp=imagenet1k_tagfex_cpns", "model.backbone=convnet"])  # the steps are the same
     images = ImageSet(np.arange(TRAIN_IMAGES) * 1000 // TRAIN_IMAGES, [""] * TRAIN_IMAGES)
     first, *later = planned_work(config, Scenario([], split_into_tasks(1000, None, 100), images, images))
-    share = benchmarks["test_share[1-0]"]
+    share = benchmarks["share[1-0]"]
     rows: list[tuple[str, int | None, float]] = [
         ("Task 1", first[0].steps, first[0].steps * share["seconds"])
     ]
     collectives = first[0].steps * collective_seconds(share)
     for index, stage in enumerate(later[0]):
-        second, tenth = (benchmarks[f"test_share[{task}-{index}]"] for task in (2, 10))
+        second, tenth = (benchmarks[f"share[{task}-{index}]"] for task in (2, 10))
         steps = np.array([task[index].steps for task in later])
         seconds = steps @ np.linspace(second["seconds"], tenth["seconds"], len(later))
         rows.append((f"Tasks 2 to 10, stage `{stage.name}`", int(steps.sum()), seconds))
         collectives += steps @ np.linspace(collective_seconds(second), collective_seconds(tenth), len(later))
     rows.append(("Collectives, from their sizes and number", None, collectives))
-    between = benchmarks["test_share_of_the_work_between_stages"]
+    between = benchmarks["share_of_the_work_between_stages"]
     # Every task is charged for ten extractors, all the test images, and the largest checkpoint.
     read = TRAIN_IMAGES + 10 * (config.memory.total + TEST_IMAGES)
     saves = sum(seconds for *_, seconds in rows) / config.run.save_every + 4 * 10

@@ -54,7 +54,7 @@ def train(arguments: str, folder: Path, seconds: float) -> bool:
 
 
 def work_down(names: list[str], minutes: float, slowness: float, runs: Path, origin: dict[str, Any]) -> bool:
-    """Return whether every run that was started has finished. `slowness` is this GPU's time over an H100's."""
+    """Return whether every started run has finished. `slowness` is this GPU's time over an H100's."""
     deadline, all_finished = time.monotonic() + 60 * minutes, True
     for name in names:
         (arguments, usual_minutes), path = QUEUE[name], evidence.results_folder() / f"{name}.json"

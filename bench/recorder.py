@@ -44,7 +44,11 @@ class Recorder:
         if report.when == "call" or not report.passed:
             self._add(report.nodeid, {"outcome": report.outcome} | dict(report.user_properties))
 
-    def _add(self, name: str, case: dict[str, Any]) -> None:
+    def pytest_sessionfinish(self, exitstatus: int) -> None:
+        codes = pytest.ExitCode
+        self._add("finished", exitstatus in (codes.OK, codes.TESTS_FAILED, codes.NO_TESTS_COLLECTED))
+
+    def _add(self, name: str, case: dict[str, Any] | bool) -> None:
         if not self._is_worker:  # xdist hands a worker's reports to its parent
             self._record[name] = case
             evidence.write(self._path, self._record)
@@ -63,5 +67,5 @@ def pytest_runtest_call(item: pytest.Function) -> Any:
     """Put a benchmark's figures into its report."""
     result = yield
     if benchmark := item.funcargs.get("benchmark"):
-        item.user_properties.extend(benchmark.extra_info.items())  # type: ignore[attr-defined]
+        item.user_properties.extend(benchmark.extra_info.items())
     return result

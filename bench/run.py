@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import pytest
 
 import evidence
 import recorder
@@ -35,7 +34,7 @@ JOBS = {
     "tests/engine/training/test_feed.py -m 'not slow'",
     "two-ranks": "tests/test_two_gpu_ranks.py -n 2",
     "cifar": "bench/test_stage.py -k 'one_gpu and cifar100'",
-    "plain": "bench/test_step.py -k 'plain and none and tenth'",
+    "plain": "bench/test_step.py -k 'plain and none and tenth and not imagenet1k-der'",
     "parts": "bench/test_frozen.py bench/test_step.py bench/test_stage.py "
     "-k 'stems or trained_extractor or share_with'",
 } | ({"apex": "tests/engine -m gpu -k apex"} if find_spec("amp_C") else {})
@@ -55,10 +54,13 @@ def run_for(command: list[str], seconds: float) -> int | None:
     except subprocess.TimeoutExpired:
         return None
     finally:
+        killed = []
         for process in psutil.process_iter(["environ"]):
             if (process.info["environ"] or {}).get(_JOB_VARIABLE) == mark:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
+                    killed.append(process)
+        psutil.wait_procs(killed, timeout=2)  # the next job needs their GPU memory
 
 
 def run_job(arguments: str, path: Path, origin: dict[str, Any], seconds: float) -> dict[str, Any]:
@@ -71,11 +73,8 @@ def run_job(arguments: str, path: Path, origin: dict[str, Any], seconds: float) 
     passed = {name: case for name, case in recorder.cases(earlier).items() if case["outcome"] == "passed"}
     evidence.write(path, {"origin": origin, "finished": False} | passed)
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-rfEs", "--benchmark-quiet"]
-    code = run_for([*command, "-p", "recorder", f"--record={path}", *shlex.split(arguments)], seconds)
-    ended = code in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
-    record = evidence.read(path) | {"finished": ended}
-    evidence.write(path, record)
-    return record
+    run_for([*command, "-p", "recorder", f"--record={path}", *shlex.split(arguments)], seconds)
+    return evidence.read(path)
 
 
 def main() -> int:

@@ -1,80 +1,120 @@
-"""What `make gpu-check` skips, how `make gpu-study` spends its minutes, and what the manual shows of both."""
+"""What `make gpu-check` records, how `make gpu-study` spends its minutes, and what the manual shows."""
 
 import json
 import math
 import re
+import shlex
 import subprocess
 import sys
 from collections import defaultdict
 
+import psutil
 import pytest
 
 import estimate
 import evidence
 import gpu_study
 import manual
+import recorder
 import run
 
+ORIGIN = {"commit": "abc", "code": "1", "hardware": "H100", "versions": {}}
 
-def test_a_job_is_skipped_only_after_passing_with_the_same_code_and_equipment(tmp_path, monkeypatch):
-    for name in ("kernels/a.py", "engine/b.py", "tests/kernels/test_a.py"):
-        (tmp_path / name).parent.mkdir(parents=True)
-        (tmp_path / name).write_text("1")
-    for module in (evidence, run):
-        monkeypatch.setattr(module, "ROOT", tmp_path)
-    job = run.Job("job", ["tests/kernels"], ("kernels",))
-    passed = {"passed": True, "code": job.code, "equipment": ["dali"]}
-    (tmp_path / "engine/b.py").write_text("2")
-    assert run.has_passed(job, {"job": passed}, ["dali"]) and run.has_passed(job, {"job": passed}, [])
-    assert not run.has_passed(job, {"job": passed}, ["dali", "apex"])
-    assert not run.has_passed(job, {"job": passed | {"passed": False}}, [])
-    for name in ("kernels/a.py", "tests/kernels/test_a.py"):
-        (tmp_path / name).write_text("2")
-        assert not run.has_passed(job, {"job": passed}, [])
-        (tmp_path / name).write_text("1")
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    """Runs the given tests as the job `command`. Each can call `note`, and `noted` lists those calls."""
+    monkeypatch.setenv("PYTHONPATH", str(evidence.ROOT / "bench"))
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+    notes = tmp_path / "notes"
+    notes.touch()
+
+    def call(tests, origin=ORIGIN, seconds=100):
+        note = f"def note(text):\n    with open({str(notes)!r}, 'a') as file:\n        print(text, file=file)"
+        (tmp_path / "test_job.py").write_text(f"import os, pytest\n{note}\n{tests}")
+        arguments = f"-p pytest_benchmark.plugin --rootdir={tmp_path} {tmp_path / 'test_job.py'}"
+        return run.run_job(arguments, tmp_path / "gpu/command.json", origin, seconds)
+
+    call.noted = lambda: notes.read_text().split()
+    return call
+
+
+@pytest.mark.parametrize(
+    ("tests", "summary"),
+    [
+        ("def test_a(): pass\ndef test_b(): pytest.importorskip('no_dali')", "1 passed, 1 skipped"),
+        ("pytest.importorskip('no_dali')\ndef test_a(): pass", "1 skipped"),
+        ("def test_a(): pass\ndef test_b(): os._exit(1)", "1 passed, not finished"),
+    ],
+)
+def test_a_job_with_a_skipped_or_unreached_test_has_not_passed(job, tmp_path, tests, summary):
+    assert not recorder.has_passed(job(tests))
+    assert f"| {summary} on an H100" in manual.Tables(tmp_path).tests()
+
+
+def test_a_second_call_goes_on_with_the_cases_that_have_not_passed_on_this_code(job):
+    timed = "def test_a(benchmark): note('a'); benchmark.pedantic(int); benchmark.extra_info['seconds'] = 2\n"
+    assert not recorder.has_passed(job(timed + "def test_b(): note('b'); os._exit(3)"))
+    record = job(mended := timed + "def test_b(): note('b')")
+    assert recorder.has_passed(record) and record["test_job.py::test_a"]["seconds"] == 2
+    assert job(mended) == record and job.noted() == ["a", "b", "b"]
+    job(mended, ORIGIN | {"code": "2"})
+    assert job.noted()[3:] == ["a", "b"]
+
+
+def test_a_stopped_job_leaves_no_process_even_in_another_session(tmp_path):
+    """As torchrun's workers are. The shell that starts this one has ended, so it is nobody's child."""
+    orphan = f"(setsid sleep 600 & echo $! > {tmp_path / 'pid'}); exec sleep 600"
+    assert run.run_for(["sh", "-c", orphan], seconds=2) is None
+    pid = int((tmp_path / "pid").read_text())
+    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["parts", "share", "cifar-der", "trained"])
+@pytest.mark.parametrize("name", ["share", "imagenet", "cifar", "parts"])
 def test_a_gpu_benchmark_still_runs_on_todays_engine(tmp_path, monkeypatch, name):
     """Or it would first fail on a GPU, where time is short."""
     monkeypatch.setenv(evidence.REHEARSAL_VARIABLE, "1")
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # pytest-benchmark would time nothing
-    (job,) = (job for job in run.SUITES["gpu-check"][1] if job.name == name)
-    passed, _ = run.run_job(job, tmp_path, 900)
-    assert passed, (tmp_path / f"{name}.log").read_text()[-3000:]
+    record = run.run_job(run.JOBS[name], tmp_path / "job.json", ORIGIN, 900)
+    outcomes = {case["outcome"] for case in recorder.cases(record).values()}
+    assert record["finished"] and outcomes - {"skipped"} == {"passed"}
 
 
 @pytest.fixture
 def study(tmp_path, monkeypatch):
-    """Returns the runs that a call starts. Each takes as long as the queue says."""
-    now, path = [0], tmp_path / "study.json"
+    """Returns the runs that a call starts, and those recorded. Each takes as long as the queue says."""
+    now, minutes_of = [0], {"first": 8, "long": 20, "short": 3}
     monkeypatch.setattr(gpu_study.time, "monotonic", lambda: now[0])
-    monkeypatch.setattr(gpu_study, "QUEUE", {"first": 8, "long": 20, "short": 3})
+    monkeypatch.setattr(gpu_study, "QUEUE", {name: (name, minutes) for name, minutes in minutes_of.items()})
+    monkeypatch.setattr(evidence, "results_folder", lambda: tmp_path / "records")
 
     def call(minutes, slowness=1, interrupted_after=None):
         started = []
 
         def train(arguments, folder, seconds):
             started.append(arguments)
-            now[0] += 60 * gpu_study.QUEUE[arguments]
+            now[0] += 60 * minutes_of[arguments]
             folder.mkdir(exist_ok=True)
-            results = dict.fromkeys(gpu_study._KEPT, 1.0) | {"seconds": interrupted_after or 1}
-            (folder / "results.json").write_text(json.dumps(results | {"nme": results}))
+            results = {"avg": 2.0, "last": 1.0, "seconds": interrupted_after or 1}
+            (folder / "results.json").write_text(json.dumps(results))
             return not interrupted_after
 
         monkeypatch.setattr(gpu_study, "train", train)
-        gpu_study.work_down(minutes, slowness, path, tmp_path, {"commit": "abc"})
-        return started, list(evidence.read(path, "runs"))
+        gpu_study.work_down(list(minutes_of), minutes, slowness, tmp_path, ORIGIN)
+        return started, sorted(path.stem for path in tmp_path.glob("records/*.json"))
 
     return call
 
 
-def test_the_study_passes_over_what_cannot_finish_and_goes_on_from_there(study):
+def test_the_study_passes_over_what_cannot_finish_and_goes_on_from_there(study, tmp_path):
     assert study(5, slowness=2) == ([], [])
     assert study(12) == (["first", "short"], ["first", "short"])
     assert study(25) == (["long"], ["first", "long", "short"])
     assert study(25)[0] == []
+    record = evidence.read(tmp_path / "records/long.json")
+    assert (record["command"], record["origin"], record["avg"]) == ("cpns train long", ORIGIN, 2.0)
 
 
 def test_an_interrupted_run_is_not_recorded_and_needs_only_its_rest(study):
@@ -89,10 +129,8 @@ def test_the_manual_shows_what_the_records_hold(page):
 
 def test_without_records_the_manual_gives_no_figure(tmp_path):
     tables = manual.Tables(tmp_path)
-    for name in ("headline", "steps", "shares", "parts", "kernel", "estimate", "whole_runs"):
-        text = getattr(tables, name)()
-        assert "not measured" in text and not re.search(r"\d\.\d", text), text
-    assert "Passed" not in tables.jobs()
+    assert tables.steps() == tables.runs() == "" and tables.targets().count("not measured") == 4
+    assert "passed" not in tables.tests()
 
 
 def test_the_estimate_counts_every_step_of_the_command():
@@ -106,14 +144,12 @@ def test_the_estimate_counts_every_step_of_the_command():
 
 def test_the_manual_finds_every_benchmark_under_the_name_that_it_has(tmp_path):
     """pytest gives the names, so a benchmark that is renamed cannot drop out of the manual unseen."""
-    command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "bench"]
+    files = {word for job in run.JOBS.values() for word in shlex.split(job) if word.startswith("bench/")}
+    command = [sys.executable, "-m", "pytest", "--collect-only", "-q", *files]
     listed = subprocess.check_output(command, cwd=evidence.ROOT, text=True)
-    figures = {"seconds": 0.004, "peak_mb": 1, "items_per_second": 1e5, "save_seconds": 1}
-    figures |= {"gradient_bytes": 1, "gathered_bytes": []}
-    evidence.record(
-        tmp_path / "gpu-check.json", "benchmarks", dict.fromkeys(re.findall("::(.+)", listed), figures)
-    )
+    figures = {"outcome": "passed", "seconds": 0.004, "peak_mb": 1, "items_per_second": 1e5}
+    figures |= {"save_seconds": 1, "gradient_bytes": 1, "gathered_bytes": []}
+    evidence.write(tmp_path / "gpu/all.json", dict.fromkeys(re.findall(".+::.+", listed), figures))
     tables = manual.Tables(tmp_path)
-    for name in ("headline", "steps", "shares", "parts", "kernel", "estimate"):
-        assert "not measured" not in getattr(tables, name)(), name
-    assert "| 11 ms | 4.00 |" in tables.targets() and "| **Estimate** | 2,902,549 |" in tables.estimate()
+    assert "not measured" not in tables.targets() and "| 11 ms | 4.0 ms |" in tables.targets()
+    assert tables.steps().count("| 4.0 |") == len(manual.STEPS)

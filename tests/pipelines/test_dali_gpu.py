@@ -1,4 +1,4 @@
-"""DALI's GPU decoder beside a training step: the memory that it takes, and captures that it must not break."""
+"""DALI's GPU decoder beside a training step: its memory, and the captures that it must not break."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
