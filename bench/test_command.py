@@ -1,10 +1,10 @@
-"""The ImageNet command itself: two ranks, ten tasks, 1,000 classes, and every fast path on."""
+"""The ImageNet command itself, from archives: two ranks, ten tasks, 1,000 classes, every fast path on."""
 
 import math
 
 import pytest
 
-from photos import imagenet_tree
+from photos import imagenet_archives
 from support import ROOT, finish_together, logged, results_of, start_two_nodes
 from workloads import ON_GPU, REHEARSAL
 
@@ -14,11 +14,12 @@ if not ON_GPU:
     SHORTER += ["train.batch_size=8", "train.max_steps=2", "data.image_size=32", "runtime.steps_ahead=2"]
 
 
-def test_imagenet_command(benchmark, tmp_path):
+def test_imagenet_command(benchmark, tmp_path, monkeypatch):
     """The ranks share one GPU, with each other and with the other jobs, so its times are not a run's."""
     pytest.importorskip("nvidia.dali")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     settings = [
-        *imagenet_tree(tmp_path, images_a_class=1),
+        *imagenet_archives(tmp_path, images_a_class=1),
         *SHORTER,
         *REHEARSAL,
         f"run.dir={tmp_path / 'run'}",

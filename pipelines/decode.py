@@ -1,15 +1,17 @@
 """From a file to an RGB picture. Every loader follows this definition."""
 
 import io
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import IO, NoReturn
 
 import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from cpns.configs.errors import UserError
+from cpns.pipelines.archives import MemberPath
 from cpns.pipelines.index import Conversion, ImageSet
 
 JPEG_END = b"\xff\xd9"
@@ -37,10 +39,13 @@ class UnreadableImages(UserError):
 
     def __str__(self) -> str:
         lines = [f"{path}: {cause}" for path, cause in self.causes.items()]
+        rest = [f"and {len(lines) - _FILES_NAMED:,} more"] if len(lines) > _FILES_NAMED else []
+        if all(isinstance(path, MemberPath) for path in self.causes):
+            heading = "Cannot read these images. Download or copy their archive again."
+            return "\n  ".join([heading, *lines[:_FILES_NAMED], *rest])
         if len(lines) == 1:
             return f"Cannot read the image {lines[0]}. Replace the file, or move it out of its folder."
         heading = f"Cannot read {len(lines):,} images. Replace them, or move them out of their folders."
-        rest = [f"and {len(lines) - _FILES_NAMED:,} more"] if len(lines) > _FILES_NAMED else []
         return "\n  ".join([heading, *lines[:_FILES_NAMED], *rest])
 
 
@@ -71,8 +76,19 @@ def refuse_foreign(path: str) -> None:
         refuse_image(path, f"Pillow does not decode {kind} files. Convert it to JPEG or PNG")
 
 
+def open_file(path: str) -> IO[bytes]:
+    """Open an image's file, on disk or in an archive, for reading."""
+    return io.BytesIO(path.read()) if isinstance(path, MemberPath) else open(path, "rb")
+
+
+def file_size(path: str) -> int:
+    return path.size if isinstance(path, MemberPath) else os.stat(path).st_size
+
+
 def read_file(path: str) -> bytes:
     try:
+        if isinstance(path, MemberPath):
+            return path.read()
         with open(path, "rb", buffering=0) as file:
             return file.read()
     except OSError as error:
@@ -92,6 +108,13 @@ def naming_faults(path: str) -> Iterator[None]:
         refuse_image(path, "it is damaged, or in no format that Pillow reads")
     except Exception as error:  # Pillow's decoders report damage with many kinds of exception
         refuse_image(path, getattr(error, "strerror", None) or str(error).rstrip(".") or repr(error))
+
+
+@contextmanager
+def open_picture(path: str) -> Iterator[Image.Image]:
+    """`Image.open` for a file on disk or in an archive. Faults in the block become UserErrors."""
+    with naming_faults(path), open_file(path) as file, Image.open(file) as picture:
+        yield picture
 
 
 def require_supported(picture: Image.Image) -> None:

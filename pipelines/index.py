@@ -23,6 +23,10 @@ def hash64(content: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
 
 
+def _hash_names(names: Iterable[str]) -> NDArray[np.uint64]:
+    return np.fromiter((hash64(os.fsencode(nfc(name))) for name in names), np.uint64)
+
+
 def rows_by_label(labels: NDArray[np.integer]) -> dict[int, NDArray[np.intp]]:
     """The rows, in rising order, of each label that occurs. One sort, not a pass for each class."""
     rows = np.argsort(labels, kind="stable")
@@ -123,12 +127,24 @@ class ImageSet:
         if self.given_keys is not None:
             return self.given_keys
         if isinstance(self.paths, PackedPaths):
-            hashes = (hash64(os.fsencode(nfc(name))) for name in self.paths.names())
-            return np.fromiter(hashes, np.uint64, len(self))
+            return _hash_names(self.paths.names())
         places = np.zeros(len(self), np.uint64)
         for rows in self.rows_by_label().values():
             places[rows] = np.arange(len(rows))
         return places
+
+    def keys_in_other_layout(self, class_names: Sequence[str]) -> NDArray[np.uint64]:
+        """Return the keys that images in class folders would have in one flat folder, and the reverse.
+
+        ImageNet's validation images are kept in either way, and its archive is flat.
+        """
+        if self.given_keys is not None or not isinstance(self.paths, PackedPaths):
+            return self.keys()
+        names = (
+            name.rpartition("/")[2] if "/" in name else f"{class_names[label]}/{name}"
+            for name, label in zip(self.paths.names(), self.labels.tolist(), strict=True)
+        )
+        return _hash_names(names)
 
     def rows_by_label(self) -> dict[int, NDArray[np.intp]]:
         return rows_by_label(self.labels)

@@ -10,7 +10,9 @@ from cpns.pipelines.decode import (
     JPEG_END,
     PNG_END,
     UnreadableImages,
+    file_size,
     naming_faults,
+    open_file,
     refuse_foreign,
     refuse_image,
     require_supported,
@@ -50,8 +52,8 @@ def screen(path: str, look: Look) -> Finding:
 
 def _screen(path: str, look: Look) -> Finding:
     if look == Look.SIZE:
-        return Finding(os.stat(path).st_size or refuse_image(path, "the file is empty"))
-    with open(path, "rb") as file:
+        return Finding(file_size(path) or refuse_image(path, "the file is empty"))
+    with open_file(path) as file:
         size = file.seek(0, os.SEEK_END) or refuse_image(path, "the file is empty")
         file.seek(max(size - len(PNG_END), 0))
         closed = file.read().endswith((JPEG_END, PNG_END))

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
-from cpns.pipelines.decode import naming_faults
+from cpns.pipelines.archives import ArchivePaths
+from cpns.pipelines.decode import open_picture
 from cpns.pipelines.index import ImageSet, hash64
 from cpns.pipelines.reading import in_threads
 from cpns.pipelines.scenario import Scenario
@@ -50,7 +50,11 @@ def take_survey(scenario: Scenario, own_images: bool) -> Survey:
             # The lowest keys, so that a sample of any size holds every smaller one.
             looks[rows[np.argsort(own["key"][rows])[:sampled]]] = Look.HEADER
         sizes, digests = own["size"], own["digest"]
-        for row, finding in enumerate(_screen_all(images, looks.tolist())):
+        if isinstance(images.paths, ArchivePaths):
+            sizes[:] = images.paths.extents[:, 1]  # its index has them, which spares a million calls
+        rows = np.flatnonzero((looks > Look.SIZE) | (sizes == 0))
+        findings = _screen_all(images.select(rows), looks[rows].tolist())
+        for row, finding in zip(rows, findings, strict=True):
             sizes[row], digests[row] = finding.size, finding.digest
             if finding.fault:
                 faults[images.paths[row]] = finding.fault
@@ -97,7 +101,7 @@ def _grey_bits(paths: list[str]) -> int | None:
     """Cameras and scanners put 10 to 14 bits into 16, and no header says so."""
     grey, colour = [], []
     for path in paths[:: 1 + len(paths) // _DEEP_FILES_DECODED]:
-        with naming_faults(path), Image.open(path) as picture:
+        with open_picture(path) as picture:
             if picture.mode.startswith("I"):
                 grey.append(np.asarray(picture).max())
             else:

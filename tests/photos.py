@@ -1,6 +1,9 @@
-"""JPEGs of ImageNet's size, and a tree of its shape that is made of them."""
+"""JPEGs of ImageNet's size, and a tree or archives of its shape that are made of them."""
 
+import io
 import os
+import shutil
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -34,3 +37,48 @@ def imagenet_tree(root, images_a_class):
             for index in range(count):
                 (folder / f"{index}.JPEG").symlink_to(paths[(label + index) % len(paths)])
     return "+exp=imagenet1k_tagfex_cpns", f"data.root={root}", "data.loader=dali"
+
+
+def imagenet_archives(root, images_a_class):
+    """`imagenet_tree`, as ImageNet is distributed. No unpacked image is left in the `data.root`."""
+    (tree := root / "tree").mkdir(parents=True)
+    preset, _, loader = imagenet_tree(tree, images_a_class)
+    for folder in (tree / "val").iterdir():  # a flat archive needs a name for each image
+        (folder / "0.JPEG").rename(folder / f"val_{folder.name}.JPEG")
+    pack_imagenet(tree, root / "archives")
+    shutil.rmtree(tree)
+    return preset, f"data.root={root / 'archives'}", loader
+
+
+def pack_imagenet(tree, root, seed=0):
+    """Packs `train/<wnid>/` and `val/<wnid>/` into ImageNet's two archives, unsorted, and a `val.txt`."""
+    root.mkdir(parents=True, exist_ok=True)
+    random = np.random.default_rng(seed)
+
+    def shuffled(paths):
+        paths = sorted(paths)
+        return [paths[row] for row in random.permutation(len(paths))]
+
+    def files(paths):
+        return ((path.name, path.read_bytes()) for path in shuffled(paths))
+
+    classes = (
+        (f"{folder.name}.tar", write_tar(io.BytesIO(), files(folder.iterdir())).getvalue())
+        for folder in shuffled((tree / "train").iterdir())
+    )
+    val = list(tree.glob("val/*/*"))
+    for split, members in (("train", classes), ("val", files(val))):
+        with open(root / f"ILSVRC2012_img_{split}.tar", "wb") as file:
+            write_tar(file, members)
+    (root / "val.txt").write_text("".join(f"{path.name} {path.parent.name}\n" for path in val))
+    return root
+
+
+def write_tar(file, members):
+    """Writes pairs of a name and its content to the open `file`, and returns that."""
+    with tarfile.open(fileobj=file, mode="w", format=tarfile.GNU_FORMAT) as archive:
+        for name, content in members:
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return file

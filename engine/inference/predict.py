@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from cpns.configs.errors import UserError
 from cpns.engine.inference.trained import load_model
 from cpns.engine.runtime.ranks import choose_device
 from cpns.pipelines.datasets.folders import find_images
-from cpns.pipelines.decode import naming_faults, refuse_foreign
+from cpns.pipelines.decode import open_picture, refuse_foreign
 
 
 @torch.no_grad()
@@ -31,7 +30,7 @@ def predictions(
     def read(path: str) -> Tensor | UserError:
         try:
             refuse_foreign(path)
-            with naming_faults(path), Image.open(path) as picture:
+            with open_picture(path) as picture:
                 return model.preprocess(picture)
         except UserError as error:
             return error

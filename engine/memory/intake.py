@@ -3,14 +3,13 @@
 import logging
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cpns.configs.errors import UserError
 from cpns.engine.memory.features import StoredFeatures
-from cpns.pipelines.decode import naming_faults
+from cpns.pipelines.decode import read_file
 from cpns.pipelines.index import ImageSet, hash64, name_some, rows_by_label
 from cpns.pipelines.reading import in_threads
 from cpns.pipelines.scenario import Scenario
@@ -76,8 +75,7 @@ def _digests(images: ImageSet) -> list[int]:
         return [hash64(pixels.tobytes()) >> 1 for pixels in images.pixels]
 
     def digest(path: str) -> int:
-        with naming_faults(path):
-            return hash64(Path(path).read_bytes()) >> 1
+        return hash64(read_file(path)) >> 1
 
     return list(in_threads(digest, images.paths, min(64, 1 + len(images) // 1000)))
 

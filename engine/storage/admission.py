@@ -15,6 +15,7 @@ from cpns.engine.storage.fingerprint import (
     SPLITS,
     Match,
     images_at,
+    in_current_layout,
     match_images,
     read_excused,
     read_fingerprint,
@@ -68,8 +69,10 @@ def compare(
         if checkpoint:
             log.warning("The run has no fingerprint of its images, so only their numbers are checked.")
         stored = None
-    excused = images_at(scenario, survey.faults) | (read_excused(folder) if stored else set())
-    match = match_images(stored or survey.marks, survey.marks, len(counts), excused)
+    known, excused = (
+        in_current_layout(scenario, stored, read_excused(folder)) if stored else (survey.marks, set())
+    )
+    match = match_images(known, survey.marks, len(counts), excused | images_at(scenario, survey.faults))
     if match.changes:
         _refuse(folder, [_describe(scenario, label, changes) for label, changes in match.changes.items()])
     return match, stored

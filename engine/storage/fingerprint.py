@@ -12,13 +12,13 @@ from io import BytesIO
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 from numpy.typing import NDArray
 
 from cpns.configs.errors import UserError
 from cpns.engine.storage.names import FINGERPRINT, UNREADABLE
 from cpns.engine.storage.run_folder import replacing
 from cpns.pipelines.index import rows_by_label
+from cpns.pipelines.locks import lock_if_possible
 from cpns.pipelines.scenario import Scenario
 from cpns.pipelines.survey import Marks
 
@@ -60,7 +60,7 @@ def read_excused(folder: Path) -> Excused:
 
 def write_excused(folder: Path, excused: Excused, keep_earlier: bool = False) -> None:
     """Any rank may call it: the one that meets a file is the one that reports it."""
-    with FileLock(folder / f".{UNREADABLE}.lock"):
+    with lock_if_possible(folder / f".{UNREADABLE}.lock"):
         images = sorted(excused | (read_excused(folder) if keep_earlier else set()))
         with replacing(folder / UNREADABLE) as file:
             file.write(json.dumps({"version": UNREADABLE_VERSION, "images": images}).encode())
@@ -77,6 +77,17 @@ def images_at(scenario: Scenario, paths: dict[str, str]) -> Excused:
         rows = [row for row, path in enumerate(images.paths or ()) if path in paths]
         found |= set(zip(images.labels[rows].tolist(), images.keys()[rows].tolist(), strict=True))
     return found
+
+
+def in_current_layout(
+    scenario: Scenario, stored: dict[str, Marks], excused: Excused
+) -> tuple[dict[str, Marks], Excused]:
+    """Rename the stored keys of test images that have since moved into class folders, or out of them."""
+    test, marks = scenario.test, stored["test"].copy()
+    then = zip(test.labels.tolist(), test.keys_in_other_layout(scenario.class_names).tolist(), strict=True)
+    now = dict(zip(then, test.keys().tolist(), strict=True))
+    marks["key"] = [now.get((label, key), key) for label, key, *_ in marks.tolist()]
+    return stored | {"test": marks}, {(label, now.get((label, key), key)) for label, key in excused}
 
 
 @dataclass

@@ -15,7 +15,7 @@ from cpns.configs.errors import UserError
 from cpns.configs.schema import Config
 from cpns.engine.memory.exemplars import Ids, Memory
 from cpns.engine.storage.run_folder import replacing
-from cpns.pipelines.decode import load_picture, naming_faults, rgb_picture
+from cpns.pipelines.decode import load_picture, open_picture, rgb_picture
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.reading import in_threads
 from cpns.pipelines.scenario import Scenario
@@ -119,7 +119,7 @@ def _spread(ids: Ids, count: int) -> Ids:
 
 def _encode_if_small(images: ImageSet, row: int, config: Config) -> bytes | None:
     if images.paths is not None:
-        with naming_faults(images.paths[row]), Image.open(images.paths[row]) as picture:
+        with open_picture(images.paths[row]) as picture:
             if picture.width * picture.height > _SMALL_PIXELS:
                 return None
     return _encode(images, row, config)
@@ -131,7 +131,7 @@ def _encode(images: ImageSet, row: int, config: Config) -> bytes:
     if images.paths is None or images.fit:
         picture = load_picture(images, row)
     else:
-        with naming_faults(images.paths[row]), Image.open(images.paths[row]) as opened:
+        with open_picture(images.paths[row]) as opened:
             opened.draft(None, (2 * side, 2 * side))  # a large JPEG is decoded at a fraction of its size
             picture = rgb_picture(opened, images.conversion)
     if (scale := side / min(picture.size)) < 1:

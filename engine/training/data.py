@@ -14,6 +14,7 @@ from cpns.configs.errors import UserError
 from cpns.configs.schema import Config
 from cpns.engine.runtime.choices import augment_backend, steps_ahead
 from cpns.engine.runtime.ranks import Ranks
+from cpns.engine.training.listing import load_on_ranks
 from cpns.pipelines.augment.pillow_views import central_crop
 from cpns.pipelines.augment.policy import make_conversion, make_policy
 from cpns.pipelines.datasets.base import load_dataset
@@ -33,13 +34,7 @@ def make_scenario(config: Config, ranks: Ranks | None = None, is_new: bool = Fal
     load, ranks = partial(load_dataset, data.dataset, root), ranks or Ranks(torch.device("cpu"))
     if data._target_:
         load = partial(load_custom, root.expanduser().absolute(), data._target_, data.options)
-    # Listing ImageNet is over a million calls to a file system that all ranks may share.
-    listed_at, dataset = ranks.on_main(lambda: (root.absolute(), load()))
-    if listed_at != root.absolute():  # this node keeps the data elsewhere
-        dataset, first = load(), dataset
-        for own, firsts in ((dataset.train, first.train), (dataset.test, first.test)):
-            if not np.array_equal(own.keys(), firsts.keys()):
-                raise UserError(f"{root} on this node holds other files than {listed_at} on the first one.")
+    dataset = load_on_ranks(load, root, ranks)
     _compare_with_benchmark(data.dataset, dataset, root, is_new)
     order = class_order(dataset.class_names, split.order, split.order_seed, split.classes)
     tasks = split_into_tasks(len(order), split.base, split.increment)[: split.max_tasks]

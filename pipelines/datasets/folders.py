@@ -9,26 +9,20 @@ from pathlib import Path
 import numpy as np
 
 from cpns.configs.errors import UserError
-from cpns.pipelines.decode import FOREIGN_SUFFIXES
+from cpns.pipelines.datasets.image_names import is_hidden, is_image
+from cpns.pipelines.datasets.tar_cache import list_archive
 from cpns.pipelines.index import Dataset, ImageSet, PackedPaths, name_some
 from cpns.pipelines.reading import in_threads
 
 log = logging.getLogger(__name__)
 
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".webp", ".avif", ".jp2"),
-    *(".tif", ".tiff", ".gif", ".ppm", ".pgm", ".pbm", ".pnm", ".tga"),
-)
-_SYSTEM_FOLDERS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"})
 _SYSTEM_FILES = frozenset({"thumbs.db", "desktop.ini", "icon\r"})
 
 
 def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as listing:
-            # iCloud leaves a hidden placeholder for a file that it has taken off the disk.
-            shown = (item for item in listing if item.name[0] != "." or item.name.endswith(".icloud"))
-            return [item for item in shown if item.name not in _SYSTEM_FOLDERS]
+            return [item for item in listing if not is_hidden(item.name)]
     except OSError as error:
         raise UserError(f"Cannot list the folder {folder}: {error.strerror}. Check its path.") from None
 
@@ -51,11 +45,7 @@ def class_folders(split: Path) -> list[str]:
 
 def loose_images(folder: Path) -> list[str]:
     """The sorted names of the images that lie in `folder` itself."""
-    return sorted(entry.name for entry in _entries(folder) if not _is_folder(entry) and _is_image(entry))
-
-
-def _is_image(entry: os.DirEntry[str]) -> bool:
-    return entry.name.lower().endswith(IMAGE_SUFFIXES + FOREIGN_SUFFIXES)
+    return sorted(entry.name for entry in _entries(folder) if not _is_folder(entry) and is_image(entry.name))
 
 
 def image_files(folder: str | Path, skipped: list[str] | None = None) -> list[str]:
@@ -73,7 +63,7 @@ def _walk(folder: str, prefix: str, ancestors: frozenset[str], skipped: list[str
     for entry in _entries(folder):
         if _is_folder(entry):
             yield from _walk(entry.path, f"{prefix}{entry.name}/", ancestors | {real_folder}, skipped)
-        elif _is_image(entry):
+        elif is_image(entry.name):
             yield prefix + entry.name
         elif entry.name.lower() not in _SYSTEM_FILES:
             skipped.append(os.path.splitext(entry.name)[1].lower())
@@ -93,7 +83,8 @@ def _warn_of_skipped(folder: str | Path, suffixes: list[str]) -> None:
 def find_images(paths: Sequence[Path]) -> list[str]:
     """Each file as it is given, and in each folder's place the sorted images in and below it.
 
-    Their formats and contents are left to the reader, so that one bad file need not stop the others.
+    A tar archive counts as a folder. Formats and contents are left to the reader, so that one bad file need
+    not stop the others.
     """
     found: list[str] = []
     for path in map(str, paths):
@@ -104,11 +95,28 @@ def find_images(paths: Sequence[Path]) -> list[str]:
             if not names:
                 raise UserError(f"The folder {path} holds no images. Name image files, or a folder of them.")
             found += (os.path.join(path, name) for name in names)
+        elif archive := _archive_above(Path(path)):
+            found += _images_in_archive(archive, Path(path))
         elif os.path.exists(path):
             found.append(path)
         else:
             raise UserError(f"There is no file or folder {path}. Check the path.")
     return found
+
+
+def _archive_above(path: Path) -> Path | None:
+    """Return the tar archive that `path` names or lies in, if there is one."""
+    return next((part for part in (path, *path.parents) if part.suffix == ".tar" and part.is_file()), None)
+
+
+def _images_in_archive(archive: Path, path: Path) -> Sequence[str]:
+    members, _ = list_archive(archive)
+    if path != archive:
+        folder = f"{path.relative_to(archive).as_posix()}/"
+        members = members[np.flatnonzero([f"{name}/".startswith(folder) for name in members.names()])]
+    if not members:
+        raise UserError(f"There is no image in or at {path}. Check the path.")
+    return members
 
 
 def pack_groups(folder: Path, groups: Iterable[list[str]]) -> ImageSet:
@@ -122,6 +130,12 @@ def pack_groups(folder: Path, groups: Iterable[list[str]]) -> ImageSet:
 
     paths = PackedPaths.pack(folder, counted())
     return ImageSet(np.repeat(np.arange(len(counts), dtype=np.int64), counts), paths)
+
+
+def select_groups(paths: PackedPaths, groups: Sequence[Sequence[int]]) -> ImageSet:
+    """Return an index from one list of rows of `paths` for each label in turn."""
+    rows = np.concatenate([np.asarray(group, np.int64) for group in groups])
+    return ImageSet(np.repeat(np.arange(len(groups), dtype=np.int64), list(map(len, groups))), paths[rows])
 
 
 def pack_listed(folder: Path, groups: Iterable[list[str]]) -> ImageSet:

@@ -1,4 +1,4 @@
-"""ImageNet's validation images as they are distributed: one flat folder and a label file."""
+"""ImageNet's validation images as they are distributed: one flat folder or archive, and a label file."""
 
 import io
 import re
@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cpns.configs.errors import UserError
-from cpns.pipelines.datasets.folders import image_files, pack_groups
+from cpns.pipelines.datasets.folders import select_groups
 from cpns.pipelines.datasets.label_files import read_lines, read_pairs
-from cpns.pipelines.index import ImageSet, name_some
+from cpns.pipelines.index import ImageSet, PackedPaths, name_some
 
 _DEVKIT = "ILSVRC2012_devkit_t12"
 _GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
@@ -17,39 +17,40 @@ _LISTS = ("LOC_val_solution.csv", "val.txt", "val_map.txt", "val_list.txt", "val
 _WNID = re.compile(r"n\d{8}")
 
 
-def index_flat_val(val: Path, places: Sequence[Path], wnids: list[str], names: list[str]) -> ImageSet:
-    """The images in `val` of the classes `names`. `wnids` are the sorted training classes."""
-    files = image_files(val)
-    if not files:
-        raise UserError(f"{val} holds no images. Unpack ILSVRC2012_img_val.tar into it.")
-    source, wnid_of = _find_labels(val, places, wnids)
+def label_flat_val(paths: PackedPaths, source: Path, wnids: list[str], names: list[str]) -> ImageSet:
+    """Return the images among `paths` of the classes `names`, labelled by the file `source`.
+
+    `wnids` are the sorted training classes.
+    """
+    files = list(paths.names())
+    wnid_of = _read_list(source, wnids) if source.name.endswith((".csv", ".txt")) else _read_devkit(source)
     if unlabelled := [file for file in files if _stem(file) not in wnid_of]:
         raise UserError(f"{source} has no label for {name_some(unlabelled)}. Use the complete label file.")
-    groups: dict[str, list[str]] = {}
-    for file in files:
-        groups.setdefault(wnid_of[_stem(file)], []).append(file)
+    groups: dict[str, list[int]] = {}
+    for row, file in enumerate(files):
+        groups.setdefault(wnid_of[_stem(file)], []).append(row)
     if len(wnids) == 1000 and (unknown := sorted(set(groups) - set(wnids))):
         raise UserError(f"{source} has classes that train/ lacks: {name_some(unknown)}. Use ILSVRC2012's.")
     if groups.keys().isdisjoint(names):
-        raise UserError(f"By {source}, {val} has no image of any class in use. Check both.")
-    return pack_groups(val, (groups.get(name, []) for name in names))
+        raise UserError(f"By {source}, {paths.prefix} has no image of any class in use. Check both.")
+    return select_groups(paths, [groups.get(name, []) for name in names])
 
 
 def _stem(file: str) -> str:
     return file.rpartition("/")[2].partition(".")[0]
 
 
-def _find_labels(val: Path, places: Sequence[Path], wnids: list[str]) -> tuple[Path, dict[str, str]]:
-    """The label file, and the wnid that it gives to each image's stem."""
+def find_labels(val: Path, places: Sequence[Path]) -> Path:
+    """Return the label file, or the devkit's folder, for the flat folder or archive `val`."""
     for place in places:
         for folder in (place / _DEVKIT / "data", place / "devkit" / "data", place):
             if (folder / _GROUND_TRUTH).is_file() and (folder / "meta.mat").is_file():
-                return folder / _GROUND_TRUTH, _read_devkit(folder)
+                return folder
         if (archive := place / f"{_DEVKIT}.tar.gz").is_file():
-            return archive, _read_devkit(archive)
+            return archive
         for name in _LISTS:
             if (place / name).is_file():
-                return place / name, _read_list(place / name, wnids)
+                return place / name
     raise UserError(
         f"{val} has no class folders, and no label file was found. Put one of these in {places[0]}: "
         f"{_DEVKIT}.tar.gz (or its folder: the ground truth needs meta.mat), Kaggle's LOC_val_solution.csv, "

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cpns.configs.errors import UserError
-from cpns.pipelines.datasets.folders import IMAGE_SUFFIXES
+from cpns.pipelines.datasets.image_names import IMAGE_SUFFIXES
 from cpns.pipelines.datasets.label_files import read_lines, read_text
 from cpns.pipelines.datasets.layout import TEST_NAMES, TRAIN_NAMES, lowest_fifth
 from cpns.pipelines.index import Dataset, ImageSet, hash64, name_some, nfc

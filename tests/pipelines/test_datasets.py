@@ -1,6 +1,7 @@
 import hashlib
 import io
 import pickle
+import shutil
 import tarfile
 import threading
 import urllib.error
@@ -16,6 +17,7 @@ from scipy.io import savemat
 from cpns.configs.errors import UserError
 from cpns.pipelines.datasets import imagenet
 from cpns.pipelines.datasets.base import load_dataset
+from photos import write_tar
 
 WNIDS = [f"n{number:08d}" for number in range(1000)]
 SUBSET = sorted(WNIDS[rank] for rank in np.random.RandomState(1993).permutation(1000)[:100])
@@ -209,9 +211,15 @@ def list_saved_on_windows(root):
     (root / "val_map.txt").write_bytes(lines.encode("utf-8-sig"))
 
 
+@pytest.mark.parametrize("packed", [False, True], ids=["folder", "archive"])
 @pytest.mark.parametrize("add_labels", [devkit, devkit_archive, kaggle, numbered_list, list_saved_on_windows])
-def test_a_flat_val_is_read_through_its_label_file(flat, add_labels):
+def test_a_flat_val_is_read_through_its_label_file(flat, add_labels, packed, monkeypatch):
     add_labels(flat)
+    if packed:
+        monkeypatch.setenv("XDG_CACHE_HOME", str(flat / "cache"))
+        shutil.rmtree(next(flat.glob("**/val")))
+        with open(flat / "ILSVRC2012_img_val.tar", "wb") as file:
+            write_tar(file, [(name, JPEG) for name in reversed(VAL)])
     expected = {(file, WNIDS[rank]) for file, rank in VAL.items()}
     assert set(contents(load_dataset("imagenet1k", flat), "test")) == expected
     in_subset = {pair for pair in expected if pair[1] in SUBSET}

@@ -1,0 +1,53 @@
+"""Listing a dataset once for all ranks. It can take a million calls to a shared file system."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from cpns.configs.errors import UserError
+from cpns.engine.runtime.long_work import run_long_work
+from cpns.engine.runtime.ranks import Ranks
+from cpns.pipelines.archives import ArchivePaths
+from cpns.pipelines.index import Dataset, ImageSet, PackedPaths
+
+
+def load_on_ranks(load: Callable[[], Dataset], root: Path, ranks: Ranks) -> Dataset:
+    """The first rank lists the dataset for all. A node that keeps it in another way lists its own."""
+    dataset = run_long_work(ranks, load, on_this_rank=ranks.is_main)
+    listed_at, first = ranks.from_main((root.absolute(), dataset))
+    assert first is not None
+    is_shared = ranks.is_main or (
+        listed_at == root.absolute() and _is_here(first.train) and _is_here(first.test)
+    )
+    if not ranks.largest(int(not is_shared))[0]:
+        return first
+
+    def load_own() -> Dataset:
+        own = load()
+        if not _has_same_images(own, first):
+            raise UserError(f"{root} on this node holds other files than {listed_at} on the first one.")
+        return own
+
+    # A node's first rank goes ahead, so that the others find an archive's index in the cache.
+    leads = int(os.environ.get("LOCAL_RANK", 0)) == 0
+    ahead = run_long_work(ranks, load_own, on_this_rank=not is_shared and leads)
+    behind = run_long_work(ranks, load_own, on_this_rank=not is_shared and not leads)
+    return ahead or behind or first
+
+
+def _is_here(images: ImageSet) -> bool:
+    """On a node's own disk, the same path may hold a copy that was cut short, or one that is unpacked."""
+    if isinstance(images.paths, ArchivePaths):
+        return images.paths.archive.is_present()
+    if isinstance(images.paths, PackedPaths) and images.paths:
+        return os.path.lexists(images.paths[0])
+    return True
+
+
+def _has_same_images(own: Dataset, first: Dataset) -> bool:
+    test_keys = (own.test.keys(), own.test.keys_in_other_layout(own.class_names))
+    return np.array_equal(own.train.keys(), first.train.keys()) and any(
+        np.array_equal(keys, first.test.keys()) for keys in test_keys
+    )
