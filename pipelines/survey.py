@@ -54,7 +54,7 @@ def take_survey(scenario: Scenario, own_images: bool) -> Survey:
             sizes[:] = images.paths.extents[:, 1]  # its index has them, which spares a million calls
         rows = np.flatnonzero((looks > Look.SIZE) | (sizes == 0))
         findings = _screen_all(images.select(rows), looks[rows].tolist())
-        for row, finding in zip(rows, findings, strict=True):
+        for row, finding in zip(rows.tolist(), findings, strict=True):
             sizes[row], digests[row] = finding.size, finding.digest
             if finding.fault:
                 faults[images.paths[row]] = finding.fault

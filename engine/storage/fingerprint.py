@@ -106,7 +106,7 @@ def match_images(stored: dict[str, Marks], found: dict[str, Marks], classes: int
     stored_rows, found_rows = (
         {split: rows_by_label(marks[split]["label"]) for split in SPLITS} for marks in (stored, found)
     )
-    marks: dict[str, list[Marks]] = {split: [] for split in SPLITS}
+    removed: dict[str, list[Marks]] = {split: [] for split in SPLITS}
     rows: dict[str, list[NDArray[np.intp]]] = {split: [] for split in SPLITS}
     changes, none = {}, np.empty(0, np.intp)
     for label in range(today["label"].max() + 1):
@@ -116,14 +116,13 @@ def match_images(stored: dict[str, Marks], found: dict[str, Marks], classes: int
             now, changes[label] = _match_class(then, now, today, excused)
         for split in SPLITS:
             rows[split].append(now[split])
-            marks[split].append(today[now[split]])
-            if (now[split] < 0).any():
-                marks[split][-1][now[split] < 0] = then[split][now[split] < 0]
-    return Match(
-        {split: np.concatenate(marks[split]) for split in SPLITS},
-        {split: np.concatenate(rows[split]) for split in SPLITS},
-        {label: changed for label, changed in changes.items() if changed},
-    )
+            removed[split].append(then[split][np.flatnonzero(now[split] < 0)])
+    # Gathered at once: the allocator would keep the memory of a thousand parts.
+    all_rows = {split: np.concatenate(rows[split]) for split in SPLITS}
+    marks = {split: today[all_rows[split]] for split in SPLITS}
+    for split in SPLITS:
+        marks[split][all_rows[split] < 0] = np.concatenate(removed[split])
+    return Match(marks, all_rows, {label: changed for label, changed in changes.items() if changed})
 
 
 def _match_class(
