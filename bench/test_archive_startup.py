@@ -17,12 +17,12 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 from PIL import Image
+from test_startup import megabytes
 
 from cpns.engine import api
 from cpns.engine.training.step import TrainStep
 from cpns.pipelines.index import hash64
 from photos import photos, write_tar
-from test_startup import megabytes
 
 TRAIN, VAL = 1_281_167, 50_000
 WNIDS = [f"n{number:08d}" for number in range(1000)]

@@ -114,6 +114,7 @@ def naming_faults(path: str) -> Iterator[None]:
 def open_picture(path: str) -> Iterator[Image.Image]:
     """`Image.open` for a file on disk or in an archive. Faults in the block become UserErrors."""
     with naming_faults(path), open_file(path) as file, Image.open(file) as picture:
+        picture.filename = path  # a model's `preprocess` names the file by it
         yield picture
 
 

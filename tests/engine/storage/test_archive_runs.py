@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
+from small_imagenet import SETTINGS, TRAIN, VAL, WNIDS, write_tree
 
 from cpns.configs.errors import UserError
 from cpns.engine import api
@@ -18,7 +19,6 @@ from cpns.engine.storage.fingerprint import read_excused, write_excused
 from cpns.engine.training.data import make_scenario
 from cpns.pipelines.decode import UnreadableImages
 from photos import pack_imagenet
-from small_imagenet import SETTINGS, TRAIN, VAL, WNIDS, write_tree
 from support import ROOT, assert_same_run, finish_together, free_port, start_torchrun, tiny_config, train
 
 
