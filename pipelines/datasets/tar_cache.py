@@ -7,15 +7,15 @@ content, so the file also lists the modification times of the copies that were s
 import logging
 import os
 import uuid
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 
 from cpns.configs.errors import UserError
 from cpns.pipelines.archives import Archive, ArchivePaths, archive_signature
 from cpns.pipelines.datasets.tar_scan import TarIndex, scan_archive
-from cpns.pipelines.locks import lock_if_possible
 
 log = logging.getLogger(__name__)
 _VERSION = 1
@@ -43,10 +43,11 @@ def _cached_index(archive: Archive, modified: int) -> TarIndex:
     stored, times = _read(file)
     if stored and modified in times:
         return stored
-    with suppress(OSError):  # `_write` reports it
-        folder.mkdir(parents=True, exist_ok=True)
-    # The lock only saves work when jobs start together. Without it, each writes the same whole file.
-    with lock_if_possible(file.with_suffix(".lock")):
+    with ExitStack() as stack:
+        # The lock only saves work when jobs start together, and `_write` reports a folder that is read-only.
+        with suppress(OSError, NotImplementedError):
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(file.with_suffix(".lock")))
         stored, times = _read(file)
         if stored and modified in times:
             return stored

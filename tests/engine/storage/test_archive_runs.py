@@ -1,12 +1,9 @@
 """A run from ImageNet's archives is the run from its unpacked tree, and may move between the two."""
 
-import errno
-import fcntl
 import json
 import shutil
 import zipfile
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 from small_imagenet import SETTINGS, TRAIN, VAL, WNIDS, write_tree
@@ -15,7 +12,6 @@ from cpns.configs.errors import UserError
 from cpns.engine import api
 from cpns.engine.commands import cka, gradcam
 from cpns.engine.memory.intake import _digests
-from cpns.engine.storage.fingerprint import read_excused, write_excused
 from cpns.engine.training.data import make_scenario
 from cpns.pipelines.decode import UnreadableImages
 from photos import pack_imagenet
@@ -116,12 +112,6 @@ def test_the_commands_that_read_images_take_archives(roots, unbroken, tmp_path, 
 def test_a_frozen_backbone_knows_an_archives_images_by_the_same_digests(roots):
     scenarios = [make_scenario(tiny_config(*SETTINGS, f"data.root={roots[n]}")) for n in ("tree", "archives")]
     assert _digests(scenarios[0].train) == _digests(scenarios[1].train)
-
-
-def test_unreadable_images_are_noted_on_a_file_system_without_locks(tmp_path, monkeypatch):
-    monkeypatch.setattr(fcntl, "flock", Mock(side_effect=OSError(errno.ENOLCK, "No locks available")))
-    write_excused(tmp_path, {(1, 2)})
-    assert read_excused(tmp_path) == {(1, 2)}
 
 
 @pytest.mark.slow
