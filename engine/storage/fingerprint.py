@@ -79,6 +79,17 @@ def images_at(scenario: Scenario, paths: dict[str, str]) -> Excused:
     return found
 
 
+def in_current_layout(
+    scenario: Scenario, stored: dict[str, Marks], excused: Excused
+) -> tuple[dict[str, Marks], Excused]:
+    """Rename the stored keys of test images that have since moved into class folders, or out of them."""
+    test, marks = scenario.test, stored["test"].copy()
+    then = zip(test.labels.tolist(), test.keys_in_other_layout(scenario.class_names).tolist(), strict=True)
+    now = dict(zip(then, test.keys().tolist(), strict=True))
+    marks["key"] = [now.get((label, key), key) for label, key, *_ in marks.tolist()]
+    return stored | {"test": marks}, {(label, now.get((label, key), key)) for label, key in excused}
+
+
 @dataclass
 class Match:
     """Today's images against the stored ones. Rows count through the training, then the test images."""
@@ -95,7 +106,7 @@ def match_images(stored: dict[str, Marks], found: dict[str, Marks], classes: int
     stored_rows, found_rows = (
         {split: rows_by_label(marks[split]["label"]) for split in SPLITS} for marks in (stored, found)
     )
-    marks: dict[str, list[Marks]] = {split: [] for split in SPLITS}
+    removed: dict[str, list[Marks]] = {split: [] for split in SPLITS}
     rows: dict[str, list[NDArray[np.intp]]] = {split: [] for split in SPLITS}
     changes, none = {}, np.empty(0, np.intp)
     for label in range(today["label"].max() + 1):
@@ -105,14 +116,13 @@ def match_images(stored: dict[str, Marks], found: dict[str, Marks], classes: int
             now, changes[label] = _match_class(then, now, today, excused)
         for split in SPLITS:
             rows[split].append(now[split])
-            marks[split].append(today[now[split]])
-            if (now[split] < 0).any():
-                marks[split][-1][now[split] < 0] = then[split][now[split] < 0]
-    return Match(
-        {split: np.concatenate(marks[split]) for split in SPLITS},
-        {split: np.concatenate(rows[split]) for split in SPLITS},
-        {label: changed for label, changed in changes.items() if changed},
-    )
+            removed[split].append(then[split][np.flatnonzero(now[split] < 0)])
+    # Gathered at once: the allocator would keep the memory of a thousand parts.
+    all_rows = {split: np.concatenate(rows[split]) for split in SPLITS}
+    marks = {split: today[all_rows[split]] for split in SPLITS}
+    for split in SPLITS:
+        marks[split][all_rows[split] < 0] = np.concatenate(removed[split])
+    return Match(marks, all_rows, {label: changed for label, changed in changes.items() if changed})
 
 
 def _match_class(
