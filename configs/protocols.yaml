@@ -91,13 +91,32 @@ published:
     when: {plugin: [cscct], dataset: *large}
     set: {train: {first: {lr: 0.02}, later: {lr: 0.02}}}
 
-  # RanPAC's benchmark without its adapters. Its code scales pixels to [0, 1] and does not normalise them.
+  # SimpleCIL, and RanPAC without its adapters, from their official code. Both leave pixels in [0, 1].
   frozen:
-    when: {method: [ncm, ridge, ranpac]}
+    when: {method: [simplecil, ncm, ridge, ranpac]}
     set:
       model: {backbone: timm/vit_base_patch16_224.augreg_in21k}
       data: {image_size: 224}
-      augment: {crop: resized, mean: [0, 0, 0], std: [1, 1, 1]}
+      augment: {crop: resized, interpolation: bicubic, mean: [0, 0, 0], std: [1, 1, 1]}
+      method: {normalize: false}
+  simplecil_cifar_split:
+    when: {method: [simplecil], dataset: [cifar100], split: [published]}
+    set: {scenario: {increment: 5}}
+  simplecil_cub200_split:
+    when: {method: [simplecil], dataset: [cub200], split: [published]}
+    set: {scenario: {base: null, increment: 10}}
+  ranpac_cifar:
+    when: {method: &ranpac [ncm, ridge, ranpac], dataset: [cifar100]}
+    set: {augment: {eval_crop: 1}}
+  ranpac_cub200:
+    when: {method: *ranpac, dataset: [cub200]}
+    set: {model: {backbone: timm/vit_base_patch16_224.augreg_in21k_ft_in1k}}
+  ranpac_cub200_split:
+    when: {method: *ranpac, dataset: [cub200], split: [published]}
+    set: {scenario: {base: null, increment: 20}}
+  ridge:
+    when: {method: [ridge, ranpac]}
+    set: {method: {balanced: false, lam_search: holdout}}
   ranpac:
     when: {method: [ranpac]}
     set: {method: {columns: 10000}}

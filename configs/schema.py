@@ -91,6 +91,8 @@ class AugmentSettings(Settings):
     padding: int = setting(0, _SIDE)
     fill: int = 0
     min_area: float = 0.08
+    interpolation: str = setting("bilinear", later=True)
+    eval_crop: float = setting(0.875, later=True)
     flip: bool = True
     brightness: float = 63 / 255
     strong: bool = False
@@ -100,7 +102,7 @@ class AugmentSettings(Settings):
     std: list[float] | None = setting([0.229, 0.224, 0.225])
 
     def unused(self) -> dict[str, str]:
-        of_the_other_crop = ["min_area"] if self.crop == "pad" else ["padding", "fill"]
+        of_the_other_crop = ["min_area", "eval_crop"] if self.crop == "pad" else ["padding", "fill"]
         weak = [] if self.strong else ["autoaugment", "cutout"]
         return dict.fromkeys(of_the_other_crop, f"augment.crop is {self.crop}") | dict.fromkeys(
             weak, "augment.strong is false"
@@ -280,15 +282,25 @@ def learning_settings(tree: dict[str, Any]) -> dict[str, Any]:
     return as_used({key: value for key, value in flatten(tree).items() if key not in others})
 
 
+# Settings that came later, and the values with which they change nothing. A recipe leaves those out.
+AS_RELEASED: dict[str, tuple[Any, ...]] = {
+    "data.transparency": ("auto", "drop"),
+    "data.bit_depth": (None, 16),
+    "data._target_": (None,),
+    "model._target_": (None,),
+    "augment.interpolation": ("bilinear",),
+    "augment.eval_crop": (0.875,),
+    "method.normalize": (True,),
+    "method.balanced": (True,),
+    "method.lam_search": ("leave_one_out",),
+    "plugin.epsilon": (None,),
+}
+
+
 def as_used(settings: dict[str, Any]) -> dict[str, Any]:
     """Of settings by dotted name. One that changes nothing since the first release is left out."""
     blanks = {f"model.{key}": blank for key, blank in _blanks(settings["model.backbone"]).items()}
-    as_released: dict[str, tuple[Any, ...]] = {
-        "data.transparency": ("auto", "drop"),
-        "data.bit_depth": (None, 16),
-    }
-    as_released |= {"data._target_": (None,), "model._target_": (None,), "plugin.epsilon": (None,)}
-    return {key: value for key, value in (settings | blanks).items() if value not in as_released.get(key, ())}
+    return {key: value for key, value in (settings | blanks).items() if value not in AS_RELEASED.get(key, ())}
 
 
 def for_the_record(config: Config) -> dict[str, Any]:

@@ -40,6 +40,7 @@ LATER = (
     "model._target_",
 )
 LATER += ("run.name", "run.keep_tasks", "run.start_from", "run.start_after", "plugin.epsilon")
+LATER += ("augment.interpolation", "augment.eval_crop")
 
 
 def digest(preset):

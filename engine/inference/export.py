@@ -76,7 +76,9 @@ def to_onnx(model: TrainedModel, self_contained: bool = False) -> bytes:
     }
     # A model that reads files as the first version said keeps that version, and its readers.
     version = 1 if model.conversion == Conversion(model.conversion.honour_exif) else 2
-    if version == 2:
+    if policy.interpolation != "bilinear":  # a reader of the earlier versions would resize bilinearly
+        version, preprocessing["interpolation"] = 4, policy.interpolation
+    if version > 1:
         preprocessing |= asdict(model.conversion)
     if self_contained:  # what is left to the caller is the file's conversion to RGB
         version, preprocessing = 3, asdict(model.conversion)

@@ -9,6 +9,8 @@ def with_preprocessing(model: onnx.ModelProto, policy: Policy) -> onnx.ModelProt
     """Its input `pictures` is uint8 [batch, height, width, 3]. The sizes are `Policy.evaluation_window`'s."""
     shorter, size = policy.evaluation_window(1, 1)[0], policy.size
     mean, std = (", ".join(f"{255 * value:.9f}" for value in values) for values in (policy.mean, policy.std))
+    # Pillow's cubic has a = −0.5, and ONNX's has −0.75 by default.
+    kernel = '"cubic", cubic_coeff_a = -0.5' if policy.interpolation == "bicubic" else '"linear"'
     opset = next(each.version for each in model.opset_import if not each.domain)
     front = onnx.parser.parse_model(f"""
         <ir_version: {model.ir_version}, opset_import: ["": {opset}]>
@@ -23,7 +25,7 @@ def with_preprocessing(model: onnx.ModelProto, policy: Policy) -> onnx.ModelProt
             stretched = Mul (sides, shorter)
             new_sides = Div (stretched, least)
             new_shape = Concat <axis = 0> (leading, new_sides)
-            resized = Resize <mode = "linear", antialias = 1, exclude_outside = 1> (planes, , , new_shape)
+            resized = Resize <mode = {kernel}, antialias = 1, exclude_outside = 1> (planes, , , new_shape)
             margins = Sub (new_sides, size)
             real_margins = Cast <to = 1> (margins)
             halves = Mul (real_margins, half)

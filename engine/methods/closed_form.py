@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cpns.configs.fields import POSITIVE, at_most, setting
+from cpns.configs.errors import UserError
+from cpns.configs.fields import POSITIVE, at_most, one_of, setting
 from cpns.engine.methods.base import Labelled, Method, Recipe, Stage
+from cpns.engine.models.calibration import class_means
 from cpns.engine.models.heads import Classifier
 from cpns.engine.models.numerics import l2_normalize
-from cpns.engine.models.ridge import Ridge, Sums
+from cpns.engine.models.ridge import Ridge, Sums, rank_lams_on_holdout
 from cpns.engine.models.solved_head import Resizable, SolvedHead
 from cpns.pipelines.scenario import Task
 
@@ -21,10 +23,19 @@ _GROWTH_FOR_A_NEW_LAM = 1.25  # the best moves slowly, and a search takes severa
 class ClosedForm(Method, Resizable):
     keeps_exemplars, keeps_features = False, True
 
+    @dataclass
+    class Settings(Method.Settings):
+        normalize: bool = setting(True, later=True)  # the head is solved from features of unit length
+
+    settings: Settings
+
     def __init__(self, recipe: Recipe, **settings: Any) -> None:
         super().__init__(**settings)
         self.extractor = recipe.new_extractor(own_pooling=True)
-        self.head = SolvedHead(self.extractor.width, getattr(self.settings, "columns", 0))
+        self.head = self.new_head(self.extractor.width)
+
+    def new_head(self, width: int) -> SolvedHead:
+        return SolvedHead(width)
 
     def grow(self, task: Task) -> None:
         pass
@@ -47,12 +58,23 @@ class ClosedForm(Method, Resizable):
 
 
 class ClassMeans(ClosedForm):
-    """The class whose mean direction is nearest."""
+    """Predicts the class whose mean feature has the largest cosine with an image's."""
 
     name = "ncm"
 
     def solve(self, learnt: Labelled) -> tuple[Tensor, dict[str, float]]:
-        return l2_normalize(self.head.means), {}
+        means = self.head.means if self.settings.normalize else class_means(*learnt)
+        return l2_normalize(means), {}
+
+
+class SimpleCil(ClassMeans):
+    """SimpleCIL (Zhou et al., 2023): the cosine with the class means of the features as they are."""
+
+    name = "simplecil"
+
+    @dataclass
+    class Settings(ClassMeans.Settings):
+        normalize: bool = False
 
 
 class RidgeRegression(ClosedForm):
@@ -63,6 +85,11 @@ class RidgeRegression(ClosedForm):
     @dataclass
     class Settings(ClosedForm.Settings):
         lam: float | None = setting(None, POSITIVE)  # null: chosen on the training images
+        lam_search: str = setting("leave_one_out", one_of("leave_one_out", "holdout"), later=True)
+        balanced: bool = setting(True, later=True)  # every class weighs the same
+
+        def unused(self) -> dict[str, str]:
+            return {"lam_search": "method.lam is set"} if self.lam else {}
 
     settings: Settings
 
@@ -73,20 +100,41 @@ class RidgeRegression(ClosedForm):
         for name in Sums._fields:
             self.register_buffer(name, torch.empty(0))
 
+    def new_head(self, width: int) -> SolvedHead:
+        return SolvedHead(width, getattr(self.settings, "columns", 0), self.settings.normalize)
+
     def solve(self, learnt: Labelled) -> tuple[Tensor, dict[str, float]]:
-        earlier = Sums(*map(self.get_buffer, Sums._fields))
-        ridge = Ridge(*learnt, self.head.lift, earlier if len(earlier.counts) else None)
+        earlier, balanced = Sums(*map(self.get_buffer, Sums._fields)), self.settings.balanced
+        ridge = Ridge(*learnt, self.head.lift, earlier if len(earlier.counts) else None, balanced)
         for name in Sums._fields:
             setattr(self, name, getattr(ridge.sums, name, self.lam.new_empty(0)))
+        for lam in self._candidate_lams(ridge, learnt):
+            if (weights := ridge.weights(lam)) is not None:
+                break
+        else:
+            raise UserError(f"λ = {lam:g} is too small for these images in float64. Raise method.lam.")
+        self.lam.fill_(lam)
+        if balanced:  # the fewer a class's images, the lower a new one scores
+            counts = torch.bincount(learnt.labels).double()
+            weights = weights * (counts + 1) / counts
+        return weights.T, {"lam": lam}
+
+    def _candidate_lams(self, ridge: Ridge, learnt: Labelled) -> list[float]:
+        """Return the values of λ to try, best first."""
+        features, labels = learnt
         if self.settings.lam:
-            self.lam.fill_(self.settings.lam)
             self.lam_chosen_on.zero_()
-        elif len(learnt.labels) >= _GROWTH_FOR_A_NEW_LAM * self.lam_chosen_on:
-            self.lam.fill_(ridge.best_lam())
-            self.lam_chosen_on.fill_(len(learnt.labels))
-        # The fewer a class's images, the lower a new one scores. Classes of one size are left as they rank.
-        counts = torch.bincount(learnt.labels).double()
-        return (ridge.weights(float(self.lam)) * (counts + 1) / counts).T, {"lam": float(self.lam)}
+            return [self.settings.lam]
+        if self.settings.lam_search == "holdout":
+            self.lam_chosen_on.zero_()
+            # RanPAC chooses on the new classes alone. `cpns add` and `cpns edit` may bring none.
+            if (new := labels >= len(self.head.weight)).sum() >= 5:
+                features, labels = features[new], labels[new]
+            return rank_lams_on_holdout(features, labels, self.head.lift, self.settings.balanced)
+        if len(labels) < _GROWTH_FOR_A_NEW_LAM * self.lam_chosen_on:
+            return [float(self.lam)]
+        self.lam_chosen_on.fill_(len(labels))
+        return [ridge.best_lam()]
 
 
 class RanPac(RidgeRegression):

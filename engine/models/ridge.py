@@ -1,7 +1,8 @@
-"""Ridge regression from features to classes, in float64, with every class weighing the same.
+"""Ridge regression from features to classes, in float64.
 
-n images, M columns, C classes. With h_i an image's columns, y_i its one-hot label and w_i = 1 / (its class's
-size), W minimises Σ w_i ‖h_i W − y_i‖² + λ‖W‖². Let A and B hold the rows √w_i h_i and √w_i y_i. Then
+n images, M columns, C classes. With h_i an image's columns, y_i its one-hot label and w_i its weight, W
+minimises Σ w_i ‖h_i W − y_i‖² + λ‖W‖². In a balanced regression w_i = 1 / (its class's size), and otherwise
+w_i = 1. Let A and B hold the rows √w_i h_i and √w_i y_i. Then
 
     W = (AᵀA + λI)⁻¹ AᵀB  =  Aᵀ (AAᵀ + λI)⁻¹ B.
 
@@ -18,11 +19,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cpns.configs.errors import UserError
-
 _ROWS_AT_ONCE, _PANEL = 1024, 256
 _ROWS_LEFT_OUT = 2000  # about so many judge a λ, in equal numbers from each class
 _LAMS = [float(f"{digit}e{exponent}") for exponent in range(-8, 8) for digit in (1, 3)]
+_RANPAC_LAMS = [float(f"1e{exponent}") for exponent in range(-8, 9)]
 
 
 class Sums(NamedTuple):
@@ -30,17 +30,23 @@ class Sums(NamedTuple):
 
     counts: Tensor  # [classes]
     gram: Tensor  # AᵀA, as the flat `_panels` of its upper triangle
-    means: Tensor  # BᵀA, [classes, M]: each class's mean h
+    means: Tensor  # BᵀA, [classes, M]: each class's mean h, or their sum if not balanced
 
 
 class Ridge:
     def __init__(
-        self, features: Tensor, labels: Tensor, lift: Callable[[Tensor], Tensor], earlier: Sums | None = None
+        self,
+        features: Tensor,
+        labels: Tensor,
+        lift: Callable[[Tensor], Tensor],
+        earlier: Sums | None = None,
+        balanced: bool = True,
     ) -> None:
         """`labels` rise, and `lift` maps features to columns. `earlier` saves work, and is overwritten."""
         self._features, self._labels, self._lift = features, labels, lift
         self._counts = torch.bincount(labels)
-        self._roots = self._counts.double().rsqrt()[labels, None]
+        sizes = self._counts if balanced else torch.ones_like(self._counts)
+        self._roots = sizes.double().rsqrt()[labels, None]
         self.sums: Sums | None = None
         if len(labels) <= (columns := self._rows(slice(1)).shape[1]):
             self._a = self._rows(slice(None))
@@ -51,10 +57,10 @@ class Ridge:
             self.sums = self._sums(earlier, columns)
             self._gram, self._right = self.sums.gram, self.sums.means.T
 
-    def weights(self, lam: float) -> Tensor:
-        """[M, C]"""
+    def weights(self, lam: float) -> Tensor | None:
+        """Return W, [M, C], or None if `lam` is too small to solve with in float64."""
         if (factor := self._factor(lam)) is None:
-            raise UserError(f"λ = {lam:g} is too small for these images in float64. Raise method.lam.")
+            return None
         solution = self._solve(factor)
         return solution if self.sums else self._a.T @ solution
 
@@ -122,6 +128,27 @@ class Ridge:
         """`torch.cholesky_solve` would copy the factor, which takes longer than solving."""
         halfway = torch.linalg.solve_triangular(factor, self._right, upper=False)
         return torch.linalg.solve_triangular(factor.T, halfway, upper=True)
+
+
+def rank_lams_on_holdout(
+    features: Tensor, labels: Tensor, lift: Callable[[Tensor], Tensor], balanced: bool
+) -> list[float]:
+    """Order RanPAC's 17 values of λ, best first, by the squared error on a fifth of the images.
+
+    The regression sees the other four fifths. The images of a class lie in the order of their digests,
+    so every fifth one is a random sample.
+    """
+    held = torch.arange(len(labels), device=labels.device) % 5 == 1
+    ridge = Ridge(features[~held], labels[~held], lift, balanced=balanced)
+    rows, targets = lift(features[held].double()), F.one_hot(labels)[held]
+
+    def error(lam: float) -> float:
+        if (weights := ridge.weights(lam)) is None:
+            return math.inf
+        # A last class whose only image is held out has no column, and the same error at every λ.
+        return float((rows @ weights - targets[:, : weights.shape[1]]).square().sum())
+
+    return sorted(_RANPAC_LAMS, key=error)
 
 
 def _shapes(side: int) -> dict[int, tuple[int, int]]:

@@ -19,24 +19,28 @@ class Resizable(nn.Module):
 
 
 class SolvedHead(Resizable):
-    projection: Tensor  # [width, columns]; with no columns, the head reads the unit features themselves
+    projection: Tensor  # [width, columns]; with no columns, the head reads the features themselves
     weight: Tensor  # [classes, columns or width]
     means: Tensor  # [classes, width], of the unit features
     sharpness: Tensor  # 1 / temperature
     threshold: Tensor
 
-    def __init__(self, width: int = 0, columns: int = 0) -> None:
+    def __init__(self, width: int = 0, columns: int = 0, normalize: bool = True) -> None:
+        """Without `normalize` it reads the features as they are, through a standard normal projection."""
         super().__init__()
-        # At this scale ‖ReLU(fR)‖ ≈ ‖f‖ = 1, so a λ means the same with any number of columns.
-        self.register_buffer("projection", torch.randn(width, columns) * (2 / max(columns, 1)) ** 0.5)
+        self.normalize = normalize
+        # At the first scale ‖ReLU(fR)‖ ≈ ‖f‖ = 1, so a λ means the same with any number of columns.
+        scale = (2 / max(columns, 1)) ** 0.5 if normalize else 1
+        self.register_buffer("projection", torch.randn(width, columns) * scale)
         self.register_buffer("weight", torch.empty(0, columns or width))
         self.register_buffer("means", torch.empty(0, width))
         self.register_buffer("sharpness", torch.ones(()))
         self.register_buffer("threshold", torch.zeros(()))
 
     def lift(self, features: Tensor) -> Tensor:
-        unit = l2_normalize(features)
-        return (unit @ self.projection.to(unit.dtype)).relu() if self.projection.numel() else unit
+        if self.normalize:
+            features = l2_normalize(features)
+        return (features @ self.projection.to(features.dtype)).relu() if self.projection.numel() else features
 
     def forward(self, features: Tensor) -> Tensor:
         return self.sharpness * self._scores(features)

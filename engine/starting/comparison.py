@@ -35,6 +35,6 @@ def compare_by_class(
 
 def _predicted(checkpoint: Checkpoint, features: Tensor) -> Tensor:
     """The head alone is built: the backbone would take longer than all the rest."""
-    head = SolvedHead()
+    head = SolvedHead(normalize=checkpoint["config"]["method"].get("normalize", True))
     head.load_state_dict({name: checkpoint["model"][f"head.{name}"] for name in head.state_dict()})
     return torch.cat([head(part).argmax(1) for part in features.split(4096)])

@@ -18,6 +18,7 @@ from cpns.pipelines.plan import Request
 _GREY = (128, 128, 128)
 _LONGEST_RESIZE = 64  # in sides of a view
 _NEAREST, _BILINEAR, _BICUBIC = Image.Resampling.NEAREST, Image.Resampling.BILINEAR, Image.Resampling.BICUBIC
+_FILTERS = {"bilinear": _BILINEAR, "bicubic": _BICUBIC}
 
 
 def _affine(view: Image.Image, matrix: tuple[float, ...], resample: Image.Resampling) -> Image.Image:
@@ -60,14 +61,14 @@ def _apply_edits(view: Image.Image, params: AugmentParams, row: int) -> Image.Im
 
 
 def central_crop(picture: Image.Image, policy: Policy) -> Image.Image:
-    size = policy.size
+    size, resample = policy.size, _FILTERS[policy.interpolation]
     height, width, top, left = policy.evaluation_window(picture.height, picture.width)
     if max(height, width) <= _LONGEST_RESIZE * size:
-        return picture.resize((width, height), _BILINEAR).crop((left, top, left + size, top + size))
+        return picture.resize((width, height), resample).crop((left, top, left + size, top + size))
     # A strip of 1 × 10,000 pixels would be resized to gigabytes. Its window alone differs only in rounding.
     across, down = picture.width / width, picture.height / height
     right, bottom = min((left + size) * across, picture.width), min((top + size) * down, picture.height)
-    return picture.resize((size, size), _BILINEAR, (left * across, top * down, right, bottom))
+    return picture.resize((size, size), resample, (left * across, top * down, right, bottom))
 
 
 def evaluation_tensor(picture: Image.Image, policy: Policy, conversion: Conversion) -> Tensor:
@@ -84,14 +85,14 @@ def evaluation_tensor(picture: Image.Image, policy: Policy, conversion: Conversi
 
 def crop_views(picture: Image.Image, policy: Policy, seeds: NDArray[np.uint64] | None) -> list[Image.Image]:
     """The picture at the policy's size: once for each seed, or once for evaluation."""
-    size = policy.size
+    size, resample = policy.size, _FILTERS[policy.interpolation]
     if policy.crop == "pad":
         return [picture] * (1 if seeds is None else len(seeds))
     if seeds is None:
         return [central_crop(picture, policy)]
     boxes = draw_crop_boxes(np.tile([picture.height, picture.width], (len(seeds), 1)), seeds, policy.min_area)
     return [
-        picture.crop((left, top, left + width, top + height)).resize((size, size), _BILINEAR)
+        picture.crop((left, top, left + width, top + height)).resize((size, size), resample)
         for top, left, height, width in boxes.tolist()
     ]
 

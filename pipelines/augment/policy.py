@@ -22,6 +22,8 @@ class Policy:
     std: tuple[float, ...]
     fill: int = 0  # the grey level of the padding
     min_area: float = 0.08  # the smallest share of an image that a "resized" crop covers
+    interpolation: str = "bilinear"  # or "bicubic"
+    eval_crop: float = 0.875  # the share of the shorter side that a "resized" evaluation view keeps
 
     def __post_init__(self) -> None:
         tables = ("none", *SUB_POLICIES)
@@ -31,6 +33,8 @@ class Policy:
             "padding": (self.padding >= 0, "0 or more"),
             "fill": (0 <= self.fill <= 255, "from 0 to 255"),
             "min_area": (0 < self.min_area <= 1, "above 0 and at most 1"),
+            "interpolation": (self.interpolation in ("bilinear", "bicubic"), "bilinear or bicubic"),
+            "eval_crop": (0.25 <= self.eval_crop <= 1, "from 0.25 to 1"),
             "brightness": (0 <= self.brightness <= 1, "from 0 to 1"),
             "autoaugment": (self.autoaugment in tables, f"one of {', '.join(tables)}"),
             "cutout": (self.cutout >= 0, "0 or more"),
@@ -46,7 +50,7 @@ class Policy:
 
         The rounding is that of torchvision's Resize and CenterCrop. "pad" leaves no margin to cut off.
         """
-        shorter = self.size if self.crop == "pad" else round(self.size * 256 / 224)
+        shorter = self.size if self.crop == "pad" else round(self.size / self.eval_crop)
         longer = int(shorter * max(height, width) / min(height, width))
         height, width = (shorter, longer) if height <= width else (longer, shorter)
         return height, width, round((height - self.size) / 2), round((width - self.size) / 2)
@@ -60,6 +64,8 @@ def make_policy(config: Config) -> Policy:
         padding=augment.padding,
         fill=augment.fill,
         min_area=augment.min_area,
+        interpolation=augment.interpolation,
+        eval_crop=augment.eval_crop,
         flip=augment.flip,
         brightness=augment.brightness,
         autoaugment=augment.autoaugment if augment.strong else "none",

@@ -83,7 +83,7 @@ def build_graph(policy: Policy, views: int, on_gpu: bool) -> Any:
             roi_start=source(f"start{view}", types.FLOAT),
             roi_end=source(f"end{view}", types.FLOAT),
             size=[policy.size, policy.size],
-            interp_type=types.INTERP_LINEAR,
+            interp_type=types.INTERP_CUBIC if policy.interpolation == "bicubic" else types.INTERP_LINEAR,
             antialias=True,
         )
         for view in range(views)

@@ -152,6 +152,25 @@ def test_the_reference_crops_as_torchvisions_transforms_do(photos):
     np.testing.assert_allclose(load("torchvision", crop_only, photos, [training]), expected, atol=EXACT)
 
 
+@resizing_loaders
+@pytest.mark.parametrize(("eval_crop", "shorter"), [(0.875, 64), (1, 56)])
+def test_bicubic_evaluation_views_are_torchvisions(name, eval_crop, shorter, photos, small):
+    policy = replace(RESIZED, interpolation="bicubic", eval_crop=eval_crop)
+
+    def theirs(pictures, mode=transforms.InterpolationMode.BICUBIC):
+        view = transforms.Compose([transforms.Resize(shorter, mode), transforms.CenterCrop(56)])
+        return np.stack([view(each) for each in pictures])
+
+    expected = theirs(map(Image.fromarray, small.pixels))
+    np.testing.assert_allclose(load(name, policy, small), expected, atol=EXACT)
+    pictures = [Image.open(path).convert("RGB") for path in photos.paths]
+    np.testing.assert_allclose(predicted_view(photos.paths[1], policy), theirs(pictures)[1], atol=EXACT)
+    found, limit = load(name, policy, photos), MEAN_RESIZED_LEVELS if name == "dali" else EXACT
+    errors = np.abs(found - theirs(pictures))
+    assert errors.mean(axis=(1, 2, 3)).max() < limit
+    assert errors.mean() < np.abs(found - theirs(pictures, transforms.InterpolationMode.BILINEAR)).mean()
+
+
 @needs_dali
 @pytest.mark.parametrize("views", [0, 1, 2])
 def test_dalis_resized_views_are_close_to_pillows(views, photos):

@@ -23,7 +23,7 @@ _SPELLINGS = (
         "Finetune",
         "Joint",
     ),
-    *("NCM", "Ridge", "RanPAC", "CPNS", "CafeBoost", "GeoDL", "CwD", "CSCCT"),
+    *("SimpleCIL", "NCM", "Ridge", "RanPAC", "CPNS", "CafeBoost", "GeoDL", "CwD", "CSCCT"),
 )
 _TITLES = {title.lower().replace("-", "_"): title for title in _SPELLINGS}
 _MOST_TELLING = ("model.backbone", "scenario.", "memory.", "data.", "plugin.", "method.")

@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from cpns.configs.schema import AS_RELEASED
 from cpns.engine.analysis.report.runs import Run
 
 FOLDER = files("cpns.engine.analysis.report")
@@ -32,7 +33,9 @@ def published_for(run: Run) -> Published | None:
         for arguments, figures in source["figures"].items():
             if arguments.split()[0] != _preset_name(dataset, run):
                 continue
-            if (preset := preset_settings(arguments)) | {"seed": run.seed} == preset | run.settings:
+            preset = preset_settings(arguments)
+            unsaid = {key: values[0] for key, values in AS_RELEASED.items() if key in preset}
+            if preset | {"seed": run.seed} == preset | unsaid | run.settings:
                 return Published(source["credit"], dict(zip(source["fields"], figures, strict=True)))
     return None
 

@@ -77,3 +77,15 @@ sources:
       imagenet1k_lucir_geodl split=500-20: [62.20, 15.11]
       imagenet1k_icarl_cafeboost split=500-20: [41.30, 33.59]
       imagenet1k_lucir_cafeboost split=500-20: [61.95, 14.00]
+
+  - credit: the log of SimpleCIL (Zhou et al., arXiv 2303.07338) in its repository, zhoudw-zdw/RevisitingCIL
+    fields: [last, avg]
+    figures:
+      cifar100_simplecil: [81.28, 87.57]
+
+  - credit: the table of RanPAC (McDonnell et al., NeurIPS 2023) in its repository, RanPAC/RanPAC, without adapters
+    fields: [last]
+    figures:
+      cifar100_ncm: [83.4]
+      cifar100_ridge: [87.0]
+      cifar100_ranpac: [89.0]

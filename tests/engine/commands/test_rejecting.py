@@ -76,22 +76,25 @@ def test_the_self_contained_export_answers_as_predict_does(run, tmp_path):
             assert answer["rejection_score"] == pytest.approx(score, abs=2e-3)
 
 
-@pytest.mark.parametrize("crop", ["pad", "resized"])
-def test_the_exported_view_is_pillows(crop):
+@pytest.mark.parametrize(
+    "view", ["crop=pad", "crop=resized", "crop=resized interpolation=bicubic eval_crop=1"]
+)
+def test_the_exported_view_is_pillows(view):
     onnx = pytest.importorskip("onnx")
     from cpns.engine.inference.onnx_front import with_preprocessing
     from cpns.pipelines.augment.pillow_views import evaluation_tensor
     from cpns.pipelines.index import Conversion
 
-    policy = make_policy(
-        tiny_config(f"augment.crop={crop}", "data.image_size=28", "augment.mean=[0.1,0.5,0.7]")
-    )
+    settings = [f"augment.{each}" for each in view.split()]
+    policy = make_policy(tiny_config(*settings, "data.image_size=28", "augment.mean=[0.1,0.5,0.7]"))
     identity = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 20]>
         same (float[batch, 3, 28, 28] images) => (float[batch, 3, 28, 28] out) {out = Identity (images)}""")
     session = session_of(with_preprocessing(identity, policy).SerializeToString())
     random = np.random.default_rng(0)
+    # The two may take the axes in another order, which shows where a cubic overshoots and is clipped.
+    greys = (48, 208) if policy.interpolation == "bicubic" else (0, 256)
     for size in [*SIZES, *random.integers(2, 300, (60, 2)), (32, 32), (32, 45), (28, 31)]:
-        pixels = random.integers(256, size=(*size, 3), dtype=np.uint8)
+        pixels = random.integers(*greys, size=(*size, 3), dtype=np.uint8)
         expected = evaluation_tensor(Image.fromarray(pixels), policy, Conversion())
         (found,) = session.run(None, {"pictures": pixels[None]})
         np.testing.assert_allclose(found[0], expected, atol=1.01 / 255 / min(policy.std), err_msg=str(size))

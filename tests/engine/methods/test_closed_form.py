@@ -9,13 +9,12 @@ from PIL import Image
 from sklearn.linear_model import Ridge
 from sklearn.preprocessing import normalize
 
-from cpns.configs.compose import load_config
 from cpns.engine import api, load
 from cpns.engine.models.frozen import FrozenStack
 from cpns.engine.storage.run_folder import RunFolder
 from folders import command, files_of, save
 from frozen import HEADS, HERE, PHOTOS, assert_same_model, behaviour, kept_rows, photo, train_on, write_photos
-from support import ON_CPU, SOLVED, assert_same_run, checkpoint_of, finish, results_of, start_torchrun, train
+from support import SOLVED, assert_same_run, checkpoint_of, finish, results_of, start_torchrun, train
 
 
 def features_of(model, paths):
@@ -165,13 +164,6 @@ def test_such_a_run_is_planned_and_reported(tmp_path, capsys):
     assert "RanPAC" in table and "NCM" in table and files_of(tmp_path / "runs") == before
     backbone = sum(parameter.numel() for parameter in load(tmp_path / "runs/dual").parameters())
     assert results_of(tmp_path / "runs/dual")["parameters"] == backbone + 32 * 300 + 3 * 300 + 3 * 32 + 2
-
-
-def test_the_preset_of_ranpacs_benchmark():
-    config = load_config(["+exp=cifar100_ranpac", *ON_CPU])
-    assert (config.model.backbone, config.data.image_size) == ("timm/vit_base_patch16_224.augreg_in21k", 224)
-    assert (config.method.columns, config.scenario.base, config.scenario.increment) == (10_000, None, 10)
-    assert (config.augment.mean, config.augment.std) == ([0, 0, 0], [1, 1, 1])
 
 
 def test_a_frozen_vit_gives_the_features_that_timm_pools(tmp_path):
