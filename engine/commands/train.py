@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+from collections import Counter
 from collections.abc import Sequence
 
 from omegaconf import OmegaConf
@@ -37,7 +38,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"], help="print the settings and stop")
     parser.add_argument("--config", action="store_const", const="job", dest="cfg", help="as --cfg job")
     parser.add_argument("--info", "-i", metavar="TOPIC", help="`defaults` lists the sources of the settings")
-    parser.add_argument("--plan", action="store_true", help="print the stages, time and memory, and stop")
+    parser.add_argument("--plan", action="store_true", help="print the stages and their cost, and stop")
     options, overrides = parser.parse_known_args(arguments)
     folder = options.config_dir
     for key in (
@@ -92,6 +93,13 @@ def plan(config: Config) -> None:
         lines.append(f"{start}  {'herding and scoring':<35}  {duration(besides)}")
         seconds += besides
     memory = f"{estimate.peak_bytes / 1e9:.1f} GB of memory"
+    if estimate.flops:
+        parts: Counter[str] = Counter()
+        for counted in estimate.flops.values():
+            parts.update(counted.parts)
+        shares = ", ".join(f"{name} {flops / 1e15:.4g}" for name, flops in parts.items() if flops)
+        solving = ", and the solving besides" if estimate.solves else ""
+        lines.append(f"{parts.total() / 1e15:.4g} PFLOP ({shares}){solving}.")
     if is_main():
         print(
             *lines,

@@ -62,6 +62,11 @@ class Memory:
         """In place of `update`, for a method that keeps no exemplars."""
         self.exemplars = [np.empty(0, np.int64)] * task.num_seen
 
+    def keep_first(self, task: Task) -> None:
+        """In place of `update`, to plan a run: keep as many exemplars as herding would."""
+        count = quota(self._budget, task.num_seen) - self._reserved_count(task)
+        self.exemplars = [ids[:count] for ids in (*self.exemplars, *self._new_classes(task))]
+
     def update(self, task: Task, embed: Callable[[Ids], Tensor], ranks: Ranks) -> Tensor:
         """Cut the old classes' lists, herd the new classes, and return the prototypes of all."""
         count = quota(self._budget, task.num_seen) - self._reserved_count(task)

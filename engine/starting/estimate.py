@@ -1,4 +1,4 @@
-"""`cpns train --plan`: a run's tasks, stages and steps, with its time and memory from a few timed steps."""
+"""`cpns train --plan`: a run's tasks, stages and steps, its arithmetic, and its time and memory."""
 
 import resource
 import sys
@@ -22,6 +22,7 @@ from cpns.engine.runtime.ranks import join_ranks
 from cpns.engine.runtime.runtime import Runtime
 from cpns.engine.training.bank import FeatureBank
 from cpns.engine.training.data import as_the_model_reads, make_loader, make_scenario
+from cpns.engine.training.flops import TaskFlops, count_run
 from cpns.engine.training.forecast import StageWork, planned_work
 from cpns.engine.training.preprocessing import settle_preprocessing
 from cpns.engine.training.stage_loop import run_stage
@@ -44,6 +45,8 @@ class Estimate:
     start_seconds: float  # compiling, and loading images that stay in memory
     peak_bytes: int
     device: str
+    flops: dict[int, TaskFlops]  # by task; empty if the method cannot be counted
+    solves: bool  # a closed-form head, whose solving is in neither the time nor the count
 
 
 def estimate_run(config: Config) -> Estimate:
@@ -77,7 +80,8 @@ def estimate_run(config: Config) -> Estimate:
     else:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     start = timer.loading + runtime.clock.read()["compile"]
-    return Estimate(tasks, start, peak + timer.features_bytes, runtime.summary()["device"])
+    flops, device = count_run(config, scenario, first), runtime.summary()["device"]
+    return Estimate(tasks, start, peak + timer.features_bytes, device, flops, method.keeps_features)
 
 
 @dataclass

@@ -31,6 +31,7 @@ class TaskRecord(Spent):
     parameters: NotRequired[int]  # of the model that predicts
     stored_images: NotRequired[int]  # the training images that the method holds on to
     chosen: NotRequired[dict[str, float]]  # what `Method.fit` chose, such as λ
+    flops: NotRequired[dict[str, int]]  # by part; absent if the task was not counted
 
 
 class Progress(Spent):

@@ -7,7 +7,7 @@ from cpns.configs.components import components
 from cpns.configs.schema import learning_settings
 from cpns.engine.evaluation.metrics import summarise
 from cpns.engine.runtime.clock import PARTS
-from cpns.engine.storage.checkpoint import Checkpoint
+from cpns.engine.storage.checkpoint import Checkpoint, TaskRecord
 
 RESULTS_VERSION = 1
 
@@ -49,7 +49,15 @@ def results_from(checkpoint: Checkpoint, rule: str, finished: bool) -> dict[str,
         **rules,
         "seconds": sum(record["seconds"] for record in history),
         "time": dict(time),
+        "pflop": _pflop(history),
         "task_seconds": [record["seconds"] for record in history],
         "runtime": checkpoint["runtime"],
         "recipe": settings,
     }
+
+
+def _pflop(history: list[TaskRecord]) -> float | None:
+    """None unless every task was counted."""
+    if not all("flops" in record for record in history):
+        return None
+    return sum(sum(record["flops"].values()) for record in history) / 1e15

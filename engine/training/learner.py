@@ -27,6 +27,8 @@ from cpns.engine.storage.checkpoint import (
 )
 from cpns.engine.storage.saver import Saver
 from cpns.engine.training.bank import FeatureBank
+from cpns.engine.training.flop_counter import flop_counter
+from cpns.engine.training.flops import TaskFlops
 from cpns.engine.training.meter import DivergedError
 from cpns.engine.training.monitor import Monitor
 from cpns.engine.training.reading import FeatureKeeper
@@ -49,7 +51,9 @@ class Learner:
         monitor: Monitor,
         saver: Saver,
         keeper: FeatureKeeper | None = None,
+        flops: dict[int, TaskFlops] | None = None,
     ) -> None:
+        self._flops = flops or {}
         self.config, self.scenario, self.method = config, scenario, method
         self.runtime, self.loader, self.monitor, self.saver = runtime, loader, monitor, saver
         self.memory = Memory(config.memory, method.reserved_share, scenario, config.seed)
@@ -84,7 +88,7 @@ class Learner:
         stages = self.method.stages(task)
         keeps_all = any(stage.data == "seen" for stage in stages)
         self._train(task, stages, start)
-        chosen = self._fit(task, self._keeper, len(stages)) if self._keeper else {}
+        chosen, solving_flops = self._fit(task, self._keeper, len(stages)) if self._keeper else ({}, 0)
         with self._clock.part("setup"):
             self.method.finish(task)
             self.runtime.place(self.method.eval())
@@ -110,6 +114,8 @@ class Learner:
                 **self._spent(),
             )
         )
+        if task.index in self._flops:
+            self.history[-1]["flops"] = self._task_flops(task, solving_flops)
         self._start_counting()  # this save counts for the next task
         self._save(task, None)
 
@@ -136,15 +142,27 @@ class Learner:
                         stage.prepare(self._task_data(task))
             self._train_stage(task, index, stage, plan, done, resumed, bank if banked else None)
 
-    def _fit(self, task: Task, keeper: FeatureKeeper, stages: int) -> dict[str, float]:
+    def _fit(self, task: Task, keeper: FeatureKeeper, stages: int) -> tuple[dict[str, float], int]:
+        """Read the task's images and solve. Return what the method chose, and the solving's FLOPs."""
         self.saver.begin_stage()
         reading = keeper.read(task, self._read, self.method.classifier().extractors)
         with self._clock.part("features"), closing(reading):
             for done, _ in enumerate(reading, 1):
                 if self.saver.is_due(lambda: None, last=False):
                     self._save(task, past_the_stages(stages, self._spent(), done))
-        with self._clock.part("solving"), torch.no_grad():
-            return self.method.fit(*(keeper.store.split(held, self.runtime.device) for held in (False, True)))
+        with self._clock.part("solving"), torch.no_grad(), flop_counter() as counter:
+            splits = (keeper.store.split(held, self.runtime.device) for held in (False, True))
+            chosen = self.method.fit(*splits)
+        return chosen, counter.get_total_flops()
+
+    def _task_flops(self, task: Task, solving: int) -> dict[str, int]:
+        planned = self._flops[task.index]
+        if not self.kept:
+            return planned.parts
+        # The plan cannot know of copies, which are not read, or of more photos of old classes, which are.
+        so_far = planned.image * len(self.kept.state()["labels"])
+        earlier = sum(record.get("flops", {}).get("features", 0) for record in self.history)
+        return planned.parts | {"features": so_far - earlier, "solving": solving}
 
     def _plan(self, task: Task, index: int, stage: Stage) -> StagePlan:
         return StagePlan(

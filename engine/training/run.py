@@ -28,6 +28,7 @@ from cpns.engine.storage.record import RunRecord
 from cpns.engine.storage.run_folder import RunFolder, finished_checkpoint
 from cpns.engine.storage.saver import Saver
 from cpns.engine.training.data import as_the_model_reads, log_classes, make_loader, make_scenario
+from cpns.engine.training.flops import count_run
 from cpns.engine.training.forecast import estimate_steps, planned_work
 from cpns.engine.training.learner import Learner
 from cpns.engine.training.monitor import Monitor
@@ -164,10 +165,9 @@ def _run(
     )
     if ranks.is_main:
         record.folder.write_config(config)
-    saver = Saver(write, config.run.save_every, ranks, signals)
-    learner = Learner(
-        config, scenario, method, runtime, loader, monitor, stack.enter_context(closing(saver)), keeper
-    )
+    flops = ranks.on_main(partial(count_run, config, scenario, len(state["history"]) if state else 0))
+    saver = stack.enter_context(closing(Saver(write, config.run.save_every, ranks, signals)))
+    learner = Learner(config, scenario, method, runtime, loader, monitor, saver, keeper, flops)
     if state:
         learner.restore(state)
     del state, checkpoint, source, survey  # each can be large

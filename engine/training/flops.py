@@ -1,0 +1,159 @@
+"""A run's arithmetic, task by task.
+
+It is counted on a spare model on the CPU, as one rank would compute it without any fast path. So it follows
+from the recipe and the numbers of images alone, and not from the machine, the runtime or any interruption.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cpns.configs.schema import Config
+from cpns.engine.memory.exemplars import Memory
+from cpns.engine.methods.base import Stage, TaskData
+from cpns.engine.methods.build import grow, make_method
+from cpns.engine.methods.probe import trained_modules
+from cpns.engine.models.backbones import Extractor
+from cpns.engine.models.heads import Classifier
+from cpns.engine.training.flop_counter import PartCounter, count_flops, extrapolate
+from cpns.engine.training.workload import stage_epochs
+from cpns.pipelines.plan import StagePlan
+from cpns.pipelines.scenario import Scenario, Task
+
+log = logging.getLogger("cpns")
+
+
+@dataclass(frozen=True)
+class TaskFlops:
+    parts: dict[str, int]  # steps, bank, and then herding and evaluation, or a closed-form run's features
+    image: int  # one image through the extractors that predict
+
+
+def count_run(config: Config, scenario: Scenario, first_task: int = 0) -> dict[int, TaskFlops]:
+    """Count each task from `first_task` on. The result is empty for a method that cannot be counted.
+
+    Solving a closed-form head depends on the features, so the learner counts that as it happens.
+    """
+    try:
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            counter = _RunCounter(config, scenario)
+            for task in scenario.tasks[:first_task]:
+                counter.skip(task)
+            return {task.index: counter.count(task) for task in scenario.tasks[first_task:]}
+    except Exception as error:  # a user's code may need a GPU or real images, and must train all the same
+        log.warning("The run's arithmetic cannot be counted: %s", repr(error).partition("\n")[0][:200])
+        return {}
+
+
+class _RunCounter:
+    """Takes a spare model through the tasks as `Learner` does, and counts in place of training."""
+
+    def __init__(self, config: Config, scenario: Scenario) -> None:
+        self._config, self._scenario, self._method = config, scenario, make_method(config)
+        self._memory = Memory(config.memory, self._method.reserved_share, scenario, config.seed)
+        self._parts = PartCounter(config.data.image_size)
+
+    def skip(self, task: Task) -> None:
+        self._begin(task)
+        self._finish(task)
+
+    def count(self, task: Task) -> TaskFlops:
+        earlier = set(self._method.classifier().extractors) if task.index else set()
+        self._begin(task)
+        stages = self._method.stages(task)
+        planned = [(stage, plan) for stage in stages if (plan := self._plan(task, stage))]
+        parts = {
+            "steps": sum(self._stage(task, *each) for each in planned),
+            "bank": self._bank(task, planned),
+        }
+        unchanged = earlier - {module for stage in stages for module in trained_modules(stage).modules()}
+        self._finish(task)
+        model = self._method.classifier()
+        image = self._parts.image(*model.extractors)
+        if self._method.keeps_features:
+            images = int(self._scenario.counts()[:, task.num_old : task.num_seen].sum())
+            return TaskFlops(parts | {"features": images * image}, image)
+        # The features of an old image are kept for as long as their extractor stays the same.
+        old_image = self._parts.image(*(each for each in model.extractors if each not in unchanged))
+        parts["herding"] = self._herding(task, model, image, old_image)
+        parts["evaluation"] = self._evaluation(task, model, image, old_image)
+        return TaskFlops(parts, image)
+
+    def _begin(self, task: Task) -> None:
+        grow(self._method, task, self._config.seed)
+        self._memory.begin(task)
+
+    def _finish(self, task: Task) -> None:
+        self._method.finish(task)
+        self._method.eval()
+        if self._method.keeps_exemplars:
+            self._memory.keep_first(task)
+        else:
+            self._memory.forget(task)
+
+    def _plan(self, task: Task, stage: Stage) -> StagePlan | None:
+        if not len(ids := self._memory.stage_ids(task, stage.data)):
+            return None
+        train, epochs = self._config.train, stage_epochs(self._config, stage, len(ids))
+        return StagePlan(
+            ids,
+            **{"seed": 0, "task": task.index, "stage": 0, "epochs": epochs, "views": stage.views, "ranks": 1},
+            batch_size=train.batch_size,
+            max_steps=train.max_steps,
+            min_tail=train.min_tail,
+        )
+
+    def _stage(self, task: Task, stage: Stage, plan: StagePlan) -> int:
+        read, labels = [], torch.arange(task.num_old, task.num_seen).repeat(2)
+
+        def new_features(extractor: Extractor) -> Tensor:
+            read.append(extractor)
+            return torch.rand(len(labels), extractor.width)
+
+        with torch.no_grad():
+            stage.prepare(TaskData(torch.full([task.num_seen], 2), labels, new_features))
+            stage.before_epoch()
+        preparation = len(self._memory.new_ids(task)) * self._parts.image(*read)
+        step = self._parts.step(self._method, stage, task, banked=bool(self._config.bank.views))
+        tails, tail = plan.steps // plan.steps_per_epoch, plan.images
+        tail -= (plan.steps_per_epoch - 1) * plan.batch_size
+        return preparation + tails * step(tail) + (plan.steps - tails) * step(plan.batch_size)
+
+    def _bank(self, task: Task, planned: list[tuple[Stage, StagePlan]]) -> int:
+        bank, banked = self._config.bank, [(stage, plan) for stage, plan in planned if stage.frozen]
+        if not (bank.views and banked):
+            return 0
+        epochs = sum(plan.steps // plan.steps_per_epoch for _, plan in banked)
+        views = (bank.views + epochs // bank.renew_every) * len(self._memory.stage_ids(task, "all"))
+        return views * self._parts.image(*banked[0][0].frozen)
+
+    def _herding(self, task: Task, model: Classifier, image: int, old_image: int) -> int:
+        if not self._method.keeps_exemplars:
+            return 0
+        kept = list(map(len, self._memory.exemplars))
+        labels = torch.from_numpy(self._scenario.train.labels[self._memory.new_ids(task)])
+        new, old = len(labels), sum(kept[: task.num_old])
+        # Each pick of a class is one product of its features with a vector.
+        picks = 2 * _width(model) * int(torch.tensor(kept)[labels].sum())
+        neck = _on_features(model, model.neck)
+        return new * image + old * old_image + picks + neck(new + old) + neck(sum(kept))
+
+    def _evaluation(self, task: Task, model: Classifier, image: int, old_image: int) -> int:
+        rows, old = len(self._scenario.test_ids(task)), int((self._scenario.test.labels < task.num_old).sum())
+        total = (rows - old) * image + old * old_image + _on_features(model, model.read)(rows)
+        if self._method.keeps_exemplars:  # the nearest-mean rule
+            total += 2 * rows * _width(model) * task.num_seen
+        for other in self._method.other_classifiers().values():
+            total += rows * self._parts.image(*other.extractors) + _on_features(other, other.read)(rows)
+        return total
+
+
+def _width(model: Classifier) -> int:
+    return sum(extractor.width for extractor in model.extractors)
+
+
+def _on_features(model: Classifier, function: Callable[[Tensor], Tensor]) -> Callable[[int], int]:
+    return extrapolate(lambda rows: count_flops(lambda: function(torch.rand(rows, _width(model)))))
