@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from cpns.engine.runtime.runtime import Runtime
-from workloads import DEVICE, ON_GPU, matmul_peak, synchronise
+from workloads import DEVICE, ON_GPU, peak_flops, synchronise
 
 
 def pytest_benchmark_update_machine_info(config: pytest.Config, machine_info: dict[str, Any]) -> None:
@@ -58,7 +58,7 @@ def measure(benchmark: Any) -> Callable[..., None]:
             benchmark.extra_info["kernel_ms"] = _largest_kernels(lambda: repeat(1), steps)
         # A GPU's fp32 convolutions run in TF32 and its fp32 products do not, so those are no yardstick.
         comparable = runtime and flops and not (ON_GPU and runtime.precision == "fp32")
-        peak = matmul_peak(runtime.dtype) if comparable else None
+        peak = peak_flops(runtime.dtype) if comparable else None
         seconds = benchmark.stats["median"] / (calls * steps)
         benchmark.extra_info |= {
             "seconds": seconds,
@@ -69,7 +69,7 @@ def measure(benchmark: Any) -> Callable[..., None]:
         if runtime:
             benchmark.extra_info["runtime"] = runtime.summary()
         if peak:
-            benchmark.extra_info |= {"matmul_peak": peak, "share_of_peak": flops / seconds / peak}
+            benchmark.extra_info |= {"peak_flops": peak, "share_of_peak": flops / seconds / peak}
 
     return run
 
@@ -89,3 +89,11 @@ def _peak_mb() -> float:
     if ON_GPU:
         return torch.cuda.max_memory_reserved() / 1e6
     return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: Any) -> None:
+    """pytest-benchmark's table gives a round's time, and a round may hold many steps."""
+    for result in config._benchmarksession.benchmarks:
+        if "items_per_second" in (info := result.extra_info):
+            share = f", {info['share_of_peak']:.0%} of peak" if "share_of_peak" in info else ""
+            terminalreporter.line(f"{result.name}: {1e3 * info['seconds']:,.3f} ms{share}")

@@ -37,7 +37,7 @@ QUEUE = {
     for name, arguments, minutes, seeds in _RUNS
     if seed <= seeds
 }
-_H100_PEAK = 650e12  # FLOP/s in half precision, somewhat under what `matmul_peak` finds there
+_H100_PEAK = 650e12  # FLOP/s in half precision, somewhat under what `peak_flops` finds there
 _REHEARSAL = ("scenario.max_tasks=2", "train.max_steps=3", "model.backbone=convnet")
 
 
@@ -91,9 +91,9 @@ def main() -> int:
     elif not options.shared:
         import torch
 
-        from workloads import matmul_peak
+        from workloads import peak_flops
 
-        slowness = max(1, _H100_PEAK / matmul_peak(torch.float16))
+        slowness = max(1, _H100_PEAK / peak_flops(torch.float16))
     minutes = options.minutes - (time.monotonic() - started) / 60
     return 0 if work_down(options.runs or list(QUEUE), minutes, slowness, runs, origin) else 1
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from cpns.configs.compose import load_config
@@ -84,21 +85,31 @@ def forward_flops(config: Config) -> int:
 
 
 @cache
-def matmul_peak(dtype: torch.dtype) -> float:
-    """FLOP/s of the best of a few large matrix products."""
-    side = 8192 if ON_GPU else 2048
+def peak_flops(dtype: torch.dtype) -> float:
+    """Return the FLOP/s of a large matrix product or a large convolution, whichever is faster.
+
+    On some CPUs PyTorch's product reaches less than half of its convolution's rate.
+    """
+    side, images = (8192, 1024) if ON_GPU else (2048, 32)
     matrix = torch.randn(side, side, device=DEVICE, dtype=dtype)
-    if not ON_GPU:
-        # oneDNN runs the convolutions. `@` would use MKL, which reaches half that rate on AMD processors.
-        matrix = matrix.to_mkldnn()
+    maps, filters = (
+        torch.randn(count, size, size, 256, device=DEVICE, dtype=dtype).permute(0, 3, 1, 2)
+        for count, size in ((images, 18), (256, 3))
+    )
+    product = 2 * side**3 / _least_seconds(lambda: matrix @ matrix)
+    convolution = 2 * images * 16**2 * filters.numel() / _least_seconds(lambda: F.conv2d(maps, filters))
+    return max(product, convolution)
+
+
+def _least_seconds(work: Callable[[], Any]) -> float:
     times = []
     for _ in range(8):
         synchronise()
         start = perf_counter()
-        nn.functional.linear(matrix, matrix)
+        work()
         synchronise()
         times.append(perf_counter() - start)
-    return 2 * side**3 / min(times)
+    return min(times)
 
 
 @dataclass
