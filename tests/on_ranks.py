@@ -1,6 +1,7 @@
 """Work whose outcome must not depend on the number of ranks. `test_ranks.py` runs it under torchrun."""
 
 import sys
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -8,10 +9,13 @@ from pathlib import Path
 from unittest.mock import Mock, patch
 
 import numpy as np
+import pytest
 import torch
+from cpu_graphs import capture_on_cpu, record_on_cpu
 
 from cpns.configs.errors import UserError
 from cpns.engine.methods.build import make_method
+from cpns.engine.models import frozen
 from cpns.engine.runtime.choices import resolve_runtime
 from cpns.engine.runtime.ranks import join_ranks
 from cpns.engine.runtime.replay_check import replay_mismatch
@@ -110,6 +114,34 @@ def replay_wrong_on_the_last_rank(ranks):
     return replay_mismatch(partial(weight.add_, 1), replay, [("weight", weight)], ranks), weight.tolist()
 
 
+def faults_on_the_last_rank(ranks, folder):
+    """What a run says it used, if only that rank cannot fold, compile or capture."""
+    is_last, fold = ranks.rank == ranks.world_size - 1, frozen.fold_batchnorm
+    settings = ("method=der", "plugin=none", "scenario.max_tasks=1", "train.max_steps=25")
+
+    def compile_or_fail(function, **_):
+        return Mock(side_effect=RuntimeError("no C compiler")) if is_last else function
+
+    @contextmanager
+    def record_or_fail(graph, pool=None, *rest, **options):
+        with record_on_cpu(graph):
+            yield
+            if is_last and pool:
+                raise RuntimeError("capture invalidated")
+
+    with pytest.MonkeyPatch.context() as patches:
+        capture_on_cpu(patches)
+        with patch("cpns.engine.training.step.CapturedStep", lambda *_, **__: None):
+            train(folder / "plain", *settings, "runtime.fold_batchnorm=false", ranks=ranks)
+        patches.setattr(torch.cuda, "graph", record_or_fail)
+        patches.setattr(
+            frozen, "fold_batchnorm", Mock(side_effect=RuntimeError("no fold")) if is_last else fold
+        )
+        patches.setattr(torch, "compile", compile_or_fail)
+        patches.setattr("cpns.engine.runtime.choices._compile", lambda *_: (True, ""))
+        return train(folder / "faulty", *settings, ranks=ranks)["runtime"]
+
+
 def shared_from_main(ranks):
     large = torch.arange(2.0**15).view(8, 4, 32, 32).contiguous(memory_format=torch.channels_last)
     with patch.object(data, "load_dataset", wraps=load_dataset) as load:
@@ -131,6 +163,7 @@ if __name__ == "__main__":
         outcome["replay"], outcome["shared"] = replay_wrong_on_the_last_rank(ranks), shared_from_main(ranks)
         if ranks.world_size == 2:
             outcome["between"] = between_steps(ranks, folder / "between")
+            outcome["faults"] = faults_on_the_last_rank(ranks, folder)
         torch.save(outcome, folder / f"rank{ranks.rank}.pt")
         settings = ("bank.views=2", "eval.every=1", "train.batch_size=101")
         train(folder / "whole", *settings, ranks=ranks)

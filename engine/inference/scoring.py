@@ -27,7 +27,7 @@ from cpns.engine.storage.admission import as_it_began, compare
 from cpns.engine.storage.checkpoint import Checkpoint, finished_tasks
 from cpns.engine.storage.record import edited_run_error
 from cpns.engine.storage.run_folder import RunFolder, finished_checkpoint
-from cpns.engine.training.data import as_the_model_reads, make_loader, make_scenario
+from cpns.engine.training.data import as_the_model_reads, make_scenario, open_checked_loader
 from cpns.pipelines.augment.policy import make_policy
 from cpns.pipelines.datasets.own_images import load_folder
 from cpns.pipelines.decode import UnreadableImages
@@ -67,9 +67,10 @@ def evaluate(
         )
         scenario = as_the_model_reads(scenario, config, any_size=bool(data))
         name, _ = choose_loader(config.data.loader, make_policy(config), scenario.test, ranks.device)
-        loader = stack.enter_context(closing(make_loader(name, config, ranks)))
-        evaluator = Evaluator(method, scenario, FeatureReader(loader, runtime, config.eval.batch_size))
         try:
+            _, loader = open_checked_loader(name, config, runtime, scenario.test)
+            read = FeatureReader(stack.enter_context(closing(loader)), runtime, config.eval.batch_size)
+            evaluator = Evaluator(method, scenario, read)
             logits, labels = evaluator.logits(last, checkpoint["prototypes"])
         except UnreadableImages as met:
             raise UnreadableImages(

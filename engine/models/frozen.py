@@ -1,6 +1,6 @@
 """The frozen stack: extractors that no longer learn, rebuilt for inference alone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 
 import torch
@@ -38,6 +38,7 @@ class FrozenStack:
         memory_format: torch.memory_format,
         fold: bool,
         fuse: bool = False,
+        join_stems: bool = True,
         kernels: str = "auto",
     ) -> None:
         self._dtype, self._memory_format = dtype, memory_format
@@ -45,7 +46,7 @@ class FrozenStack:
         copies: list[nn.Module] = [deepcopy(extractor).eval() for extractor in extractors]
         for copy in copies if fold else ():
             fold_batchnorm(copy)  # before the cast, so that each weight is rounded once
-        self._copies = list(fuse_epilogues(copies, kernels)) if fuse else copies
+        self._copies = list(fuse_epilogues(copies, kernels, join_stems)) if fuse else copies
         for copy in self._copies:
             copy.to(dtype=dtype, memory_format=memory_format).requires_grad_(False)  # type: ignore[call-overload]
 
@@ -54,14 +55,12 @@ class FrozenStack:
         self, images: Tensor, forward: Forward = nn.Module.__call__, lane: int = 0, lanes: int = 1
     ) -> list[Tensor]:
         """The pooled features, [B, width], of each extractor, or of one lane's share of them."""
-        if not (copies := self._copies[rank_slice(len(self._copies), lane, lanes)]):
-            return []
-        images = images.to(self._dtype, memory_format=self._memory_format)
-        return [
-            pool(feature_map)
-            for copy in copies
+        return [pool(feature_map) for feature_map in self.feature_maps(images, forward, lane, lanes)]
+
+    def feature_maps(
+        self, images: Tensor, forward: Forward = nn.Module.__call__, lane: int = 0, lanes: int = 1
+    ) -> Iterator[Tensor]:
+        for copy in self._copies[rank_slice(len(self._copies), lane, lanes)]:
+            images = images.to(self._dtype, memory_format=self._memory_format)
             # Fused extractors leave the compiler nothing to do.
-            for feature_map in (
-                copy(images) if isinstance(copy, FusedExtractors) else [forward(copy, images)]
-            )
-        ]
+            yield from copy(images) if isinstance(copy, FusedExtractors) else [forward(copy, images)]

@@ -65,10 +65,10 @@ class _SharedStem(nn.Module):
 class FusedExtractors(nn.Module):
     """From images to the last feature map of each extractor."""
 
-    def __init__(self, extractors: Sequence[Extractor], backend: str) -> None:
+    def __init__(self, extractors: Sequence[Extractor], backend: str, join_stems: bool) -> None:
         super().__init__()
         self.widths = [extractor.width for extractor in extractors]
-        stems = [stem for stem in map(_standard_stem, extractors) if stem]
+        stems = [stem for stem in map(_standard_stem, extractors) if stem and join_stems]
         self.stem = _SharedStem(stems, backend) if stems else None
         self.bodies = nn.ModuleList(
             nn.Sequential(*(_fuse(layer) for layer, *_ in _with_relus(extractor)[2 if stems else 0 :]))
@@ -84,17 +84,18 @@ class FusedExtractors(nn.Module):
         return [body(x)[:, :width] for body, x, width in zip(self.bodies, inputs, self.widths, strict=True)]
 
 
-def fuse_epilogues(folded: Sequence[Any], backend: str) -> Iterator[nn.Module]:
+def fuse_epilogues(folded: Sequence[Any], backend: str, join_stems: bool) -> Iterator[nn.Module]:
     """In their order. An extractor with any other layer, or whose features are signed, stays as it is."""
 
     def kind(extractor: nn.Module) -> tuple[bool, bool]:
         fusible = isinstance(extractor, Extractor) and all(map(_can_fuse, _with_relus(extractor)))
-        return fusible, fusible and bool(_standard_stem(extractor))
+        return fusible, fusible and join_stems and bool(_standard_stem(extractor))
 
     for (fusible, shared), neighbours in groupby(folded, kind):
         members, size = list(neighbours), MOST_SHARED_STEMS if shared else 1
         for start in range(0, len(members), size):
-            yield FusedExtractors(members[start : start + size], backend) if fusible else members[start]
+            group = members[start : start + size]
+            yield FusedExtractors(group, backend, shared) if fusible else members[start]
 
 
 def _with_relus(extractor: Extractor) -> list[list[nn.Module]]:

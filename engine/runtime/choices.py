@@ -52,7 +52,32 @@ def resolve_runtime(
             "Without a CUDA graph, runtime.sync_batchnorm=true waits for the CPU in every norm layer."
         )
     ahead = partial(steps_ahead, config, ranks)
-    return Runtime(settings, ranks, precision, kernel, compiled, cuda_graph, ahead, reasons)
+    image_kernels = augment_backend(config, ranks.device)
+    return Runtime(
+        settings,
+        ranks,
+        precision,
+        kernel,
+        image_kernels,
+        compiled,
+        cuda_graph,
+        ahead,
+        reasons,
+        _named(config),
+    )
+
+
+def _named(config: Config) -> dict[str, str]:
+    """The fast paths that the settings insist on, each with its setting."""
+    named = {}
+    if config.runtime.kernels == "triton":
+        named = dict.fromkeys(("kernel", "augment_kernel", "pool_kernel"), "runtime.kernels=triton")
+    for path in ("compile", "cuda_graph"):
+        if getattr(config.runtime, path) is True:
+            named[path] = f"runtime.{path}=true"
+    if config.data.loader == "dali":
+        named["loader"] = "data.loader=dali"
+    return named
 
 
 def steps_ahead(config: Config, ranks: Ranks, views: int) -> int:

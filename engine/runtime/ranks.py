@@ -47,6 +47,15 @@ class Ranks:
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
 
+    def first_failure(self, own: str | None) -> str | None:
+        """The failure of the first rank that has one, on every rank."""
+        (from_last,) = self.largest(self.world_size - self.rank if own else 0)
+        if self.world_size == 1 or not from_last:
+            return own
+        box = [f"on rank {self.rank}, {own}"]
+        dist.broadcast_object_list(box, self.world_size - from_last)
+        return box[0]
+
     def differentiable_sum(self, tensor: Tensor) -> Tensor:
         return _Sum.apply(tensor) if self.world_size > 1 else tensor
 

@@ -5,7 +5,7 @@ import logging
 import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,18 @@ from cpns.engine.runtime.ranks import Ranks
 log = logging.getLogger("cpns")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _keeps_freed_memory = False
+# For each fast path: the attributes that giving it up switches off, and their plain value.
+_PLAIN: dict[str, tuple[list[str], Any]] = {
+    "kernel": (["loss_kernel"], "torch"),
+    "augment_kernel": (["augment_kernel"], "torch"),
+    "pool_kernel": (["pool_kernel"], "torch"),
+    "fold_batchnorm": (["fold_batchnorm", "fuse_frozen", "join_stems"], False),
+    "fuse_frozen": (["fuse_frozen", "join_stems"], False),
+    "join_stems": (["join_stems"], False),
+    "compile": (["compile"], False),
+    "cuda_graph": (["cuda_graph"], False),
+    "loader": ([], "torchvision"),
+}
 
 
 @dataclass
@@ -31,17 +43,24 @@ class Runtime:
     ranks: Ranks
     precision: str
     loss_kernel: str
+    image_kernels: InitVar[str]
     compile: bool
     cuda_graph: bool
     steps_ahead: Callable[[int], int]  # for a stage of so many views
     reasons: dict[str, str] = field(default_factory=dict)
+    named: dict[str, str] = field(default_factory=dict)  # fast paths that the user asked for, and by what
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, image_kernels: str) -> None:
         self.device, self.dtype = self.ranks.device, DTYPES[self.precision]
         self.memory_format = torch.channels_last if self.settings.channels_last else torch.contiguous_format
         self.clock = Clock(self.device)
         self._compiled = CompiledForward() if self.compile else None
         on_gpu = self.device.type == "cuda"
+        self.augment_kernel = self.pool_kernel = image_kernels
+        self.fold_batchnorm = self.settings.fold_batchnorm
+        can_fuse = on_gpu and self.fold_batchnorm and self.settings.channels_last
+        self.fuse_frozen = self.join_stems = can_fuse and self.settings.fuse_frozen
+        self.given_up: dict[str, str] = {}  # fast paths that have failed, and why
         if on_gpu:
             torch.backends.cudnn.benchmark = self.settings.cudnn_benchmark
         elif self.settings.reuse_cpu_memory:
@@ -67,15 +86,24 @@ class Runtime:
             self.precision, self.dtype = earlier, DTYPES[earlier]
             self.reasons["precision"] = "as the run began"
 
-    def give_up_capturing(self, why: str) -> None:
-        if self.settings.cuda_graph is True:
-            raise UserError(f"runtime.cuda_graph=true cannot run: {why}. Set runtime.cuda_graph=false.")
+    def give_up(self, path: str, why: str) -> None:
+        """Go on without a fast path, or raise a UserError if the user named it. Every rank must call it."""
+        if setting := self.named.get(path):
+            key = setting.partition("=")[0]
+            raise UserError(f"{setting} cannot run: {why}\nWith {key}=auto, the run goes on without it.")
+        attributes, plain = _PLAIN[path]
+        for attribute in attributes:
+            setattr(self, attribute, plain)
+        self.given_up[path], self.reasons[path] = why, "the fast path failed its check"
         log.warning(
-            "WARNING: CUDA GRAPHS ARE OFF for the rest of this run, because %s. The results stay right, "
-            "and a step may take several times as long.",
-            why,
+            "WARNING: the run goes on with %s=%s, which is right but slower. The fast path failed: %s",
+            *(path, str(plain).lower(), why),
         )
-        self.cuda_graph = False
+
+    def agree_on_compiling(self) -> None:
+        """Give up compiling on all ranks, if it has failed on any. Every rank must call it."""
+        if self._compiled and self.compile and (why := self.ranks.first_failure(self._compiled.failure)):
+            self.give_up("compile", why)
 
     @contextmanager
     def first_call(self, usual_shape: bool) -> Iterator[None]:
@@ -99,7 +127,7 @@ class Runtime:
 
     def forward(self, full_batch: bool) -> Forward:
         """Only the full batch is compiled: the tail comes once an epoch, in a size that tasks change."""
-        return self._compiled if self._compiled and full_batch else nn.Module.__call__
+        return self._compiled if self._compiled and self.compile and full_batch else nn.Module.__call__
 
     def place(self, model: nn.Module) -> None:
         if self.settings.sync_batchnorm and self.ranks.world_size > 1:
@@ -107,15 +135,14 @@ class Runtime:
         model.to(self.device, memory_format=self.memory_format)  # type: ignore[call-overload]
 
     def freeze(self, extractors: Sequence[Extractor]) -> FrozenStack:
-        settings = self.settings
-        fuse = settings.fuse_frozen and settings.channels_last and self.device.type == "cuda"
         return FrozenStack(
             extractors,
             dtype=self.dtype,
             memory_format=self.memory_format,
-            fold=settings.fold_batchnorm,
-            fuse=fuse,
-            kernels=settings.kernels,
+            fold=self.fold_batchnorm,
+            fuse=self.fuse_frozen,
+            join_stems=self.join_stems,
+            kernels=self.pool_kernel,
         )
 
     def summary(self) -> dict[str, Any]:
@@ -126,12 +153,15 @@ class Runtime:
             "threads": torch.get_num_threads(),
             "precision": self.precision,
             "kernel": self.loss_kernel,
-            "compile": self.compile,
+            "augment_kernel": self.augment_kernel,
+            "compile": self._compiled is not None and self.compile and not self._compiled.failure,
             "cuda_graph": self.cuda_graph,
             "steps_ahead": self.steps_ahead(1),
             "optimizer": self.settings.optimizer,
             "channels_last": self.settings.channels_last,
-            "fold_batchnorm": self.settings.fold_batchnorm,
+            "fold_batchnorm": self.fold_batchnorm,
+            "fuse_frozen": self.fuse_frozen,
+            "given_up": dict(self.given_up),
         }
 
 

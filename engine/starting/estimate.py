@@ -21,7 +21,7 @@ from cpns.engine.runtime.choices import resolve_runtime
 from cpns.engine.runtime.ranks import join_ranks
 from cpns.engine.runtime.runtime import Runtime
 from cpns.engine.training.bank import FeatureBank
-from cpns.engine.training.data import as_the_model_reads, make_loader, make_scenario
+from cpns.engine.training.data import as_the_model_reads, make_scenario, open_checked_loader
 from cpns.engine.training.flops import TaskFlops, count_run
 from cpns.engine.training.forecast import StageWork, planned_work
 from cpns.engine.training.preprocessing import settle_preprocessing
@@ -62,7 +62,8 @@ def estimate_run(config: Config) -> Estimate:
         runtime = resolve_runtime(config, ranks, lambda: steps, method.capturable)
         check_bank_size(config, scenario, runtime)
         name, _ = choose_loader(config.data.loader, make_policy(config), scenario.train, ranks.device)
-        with closing(make_loader(name, config, ranks)) as loader:
+        _, loader = open_checked_loader(name, config, runtime, scenario.train)
+        with closing(loader):
             timer = _Timer(config, scenario, method, runtime, loader)
             rates = timer.rates(work)
     last = len(work) - 1

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -14,12 +15,14 @@ from cpns.configs.errors import UserError
 from cpns.configs.schema import Config
 from cpns.engine.runtime.choices import augment_backend, steps_ahead
 from cpns.engine.runtime.ranks import Ranks
+from cpns.engine.runtime.runtime import Runtime
+from cpns.engine.runtime.self_check import check_dali, check_fast_paths
 from cpns.engine.training.listing import load_on_ranks
 from cpns.pipelines.augment.pillow_views import central_crop
 from cpns.pipelines.augment.policy import make_conversion, make_policy
 from cpns.pipelines.datasets.base import load_dataset
 from cpns.pipelines.datasets.custom import load_custom
-from cpns.pipelines.index import Dataset
+from cpns.pipelines.index import Dataset, ImageSet
 from cpns.pipelines.loaders.base import Loader
 from cpns.pipelines.loaders.choice import open_loader
 from cpns.pipelines.plan import MIN_IMAGES_PER_RANK
@@ -73,13 +76,19 @@ def log_classes(classes: list[str], counts: NDArray[np.int64]) -> None:
     log.info("%d classes, with their training and test images: %s", len(names), listed)
 
 
-def make_loader(name: str, config: Config, ranks: Ranks) -> Loader:
-    if config.train.batch_size < MIN_IMAGES_PER_RANK * ranks.world_size:
-        raise UserError(
-            f"train.batch_size={config.train.batch_size} is the global batch, and each of the "
-            f"{ranks.world_size} ranks needs {MIN_IMAGES_PER_RANK} images of it. "
-            "Raise it, or use fewer ranks."
-        )
+def open_checked_loader(name: str, config: Config, runtime: Runtime, images: ImageSet) -> tuple[str, Loader]:
+    """Check the runtime's fast paths, and open the loader `name`, or Pillow's if that one fails its check."""
+    check_fast_paths(config, runtime, name)
+    with ExitStack() as unless_sound:
+        loader = make_loader(name, config, runtime.ranks, runtime.augment_kernel)
+        unless_sound.callback(loader.close)
+        if check_dali(runtime, name, loader, images):
+            unless_sound.pop_all()
+            return name, loader
+    return "torchvision", make_loader("torchvision", config, runtime.ranks)
+
+
+def make_loader(name: str, config: Config, ranks: Ranks, augment_kernel: str | None = None) -> Loader:
     workers = config.data.workers
     if workers is None:
         workers = min(8, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
@@ -93,5 +102,5 @@ def make_loader(name: str, config: Config, ranks: Ranks) -> Loader:
         ranks.device,
         max_batch=max(largest_part * max(1, steps_ahead(config, ranks, views=1)), config.eval.batch_size),
         workers=workers,
-        backend=augment_backend(config, ranks.device),
+        backend=augment_kernel or augment_backend(config, ranks.device),
     )

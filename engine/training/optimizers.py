@@ -84,6 +84,17 @@ class Optimizers:
             for parameter in parameters:
                 parameter.grad = None
 
+    def forget_partial_step(self) -> None:
+        """Undo what the loss scaler notes between `backward` and its `update`, if a step broke off there."""
+        vars(self._scaler).get("_per_optimizer_states", {}).clear()
+        for optimizer in self._optimizers:
+            for name in ("grad_scale", "found_inf"):
+                vars(optimizer).pop(name, None)
+
+    def muon_filters(self) -> set[Tensor]:
+        groups = [parameters for parameters, schedule in self._groups if schedule.optimizer == "muon"]
+        return {parameter for parameters in groups for parameter in parameters if parameter.ndim == 4}
+
     def minimise(self, loss: Tensor) -> None:
         self._scaler.scale(loss).backward()
         for optimizer, (parameters, _) in zip(self._optimizers, self._groups, strict=True):

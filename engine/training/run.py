@@ -17,17 +17,16 @@ from cpns.configs.schema import TIMM_PREFIX, Config
 from cpns.configs.stored import restore_config
 from cpns.engine import __version__
 from cpns.engine.methods.build import ExtractorMaker, make_method
-from cpns.engine.runtime.choices import augment_backend, resolve_runtime
+from cpns.engine.runtime.choices import resolve_runtime
 from cpns.engine.runtime.ranks import Ranks
 from cpns.engine.runtime.runtime import Runtime
-from cpns.engine.runtime.self_check import check_fast_paths
 from cpns.engine.runtime.stopping import StopSignals
 from cpns.engine.storage.admission import reporting_unreadable
 from cpns.engine.storage.checkpoint import Checkpoint, LearntState
 from cpns.engine.storage.record import RunRecord
 from cpns.engine.storage.run_folder import RunFolder, finished_checkpoint
 from cpns.engine.storage.saver import Saver
-from cpns.engine.training.data import as_the_model_reads, log_classes, make_loader, make_scenario
+from cpns.engine.training.data import as_the_model_reads, log_classes, make_scenario, open_checked_loader
 from cpns.engine.training.flops import count_run
 from cpns.engine.training.forecast import estimate_steps, planned_work
 from cpns.engine.training.learner import Learner
@@ -115,7 +114,6 @@ def _run(
     loader_name, why = choose_loader(config.data.loader, policy, scenario.train, ranks.device)
     signals = StopSignals()
     stack.enter_context(signals.listening())
-    loader = stack.enter_context(closing(make_loader(loader_name, config, ranks)))
 
     # What the folder holds already.
     record = RunRecord(config, scenario, method.rule, inherited)
@@ -144,15 +142,16 @@ def _run(
         check_bank_size(config, scenario, runtime)
     elif inherited and method.keeps_features:  # so that new features are rounded as the kept ones were
         runtime.keep_precision(inherited["runtime"]["precision"])
-    used = _describe(config, runtime, loader_name, why)
-    check_fast_paths(config, runtime, loader_name, loader, scenario.train)
+    loader_name, loader = open_checked_loader(loader_name, config, runtime, scenario.train)
+    stack.callback(loader.close)
+    used = _describe(runtime, loader_name, why)
     state = checkpoint or inherited
     if state is None and config.model.backbone.startswith(TIMM_PREFIX):
         new_extractor.fetch_weights = True
         method = make_method(config, new_extractor)
 
     def stored(state: LearntState) -> Checkpoint:
-        return record.checkpoint_of(state, used | {"cuda_graph": runtime.cuda_graph})
+        return record.checkpoint_of(state, used | runtime.summary())
 
     def write(state: LearntState) -> None:
         record.write(checkpoint := stored(state))
@@ -205,11 +204,12 @@ def _steps(state: LearntState | None) -> int:
     return sum(part["steps"] for part in parts if part)
 
 
-def _describe(config: Config, runtime: Runtime, loader: str, why_that_loader: str) -> dict[str, Any]:
+def _describe(runtime: Runtime, loader: str, why_that_loader: str) -> dict[str, Any]:
     """Log what `auto` has picked and why, and return it for the results."""
-    used, reasons = {**runtime.summary(), "loader": loader}, {**runtime.reasons, "loader": why_that_loader}
+    used, reasons = {**runtime.summary(), "loader": loader}, {"loader": why_that_loader, **runtime.reasons}
     for name, choice in used.items():
-        log.info("%s: %s%s", name, choice, f" ({reasons[name]})" if name in reasons else "")
+        if name != "given_up":
+            log.info("%s: %s%s", name, choice, f" ({reasons[name]})" if name in reasons else "")
     packages = ["torch", "torchvision", "numpy", "pillow", *(["triton"] if HAS_TRITON else [])]
     versions = {"cpns": __version__, "python": platform.python_version(), "cuda": str(torch.version.cuda)}
     versions |= {package: version(package) for package in packages}
@@ -217,4 +217,4 @@ def _describe(config: Config, runtime: Runtime, loader: str, why_that_loader: st
         from nvidia import dali
 
         versions["dali"] = dali.__version__
-    return used | {"augment_kernel": augment_backend(config, runtime.device), "versions": versions}
+    return used | {"versions": versions}

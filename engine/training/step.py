@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import cache, partial
 
 import torch
@@ -16,7 +15,7 @@ from cpns.engine.models.backbones import Extractor
 from cpns.engine.models.frozen import Forward
 from cpns.engine.runtime.capture import CapturedStep
 from cpns.engine.runtime.ranks import average_in_rank_order
-from cpns.engine.runtime.replay_check import replay_mismatch
+from cpns.engine.runtime.replay_check import MUON_FILTERS, replay_mismatch
 from cpns.engine.runtime.runtime import Runtime
 from cpns.engine.runtime.streams import fork, on_stream
 from cpns.engine.training.meter import Meter
@@ -57,7 +56,7 @@ class TrainStep:
         log_prior: Tensor | None = None,
     ) -> None:
         self._runtime, self._task, self._batch_size = runtime, task, batch_size
-        self._log_prior = log_prior
+        self._log_prior, self.ranks = log_prior, runtime.ranks
         self.meter = Meter(runtime.ranks)
         self._objective: nn.Module = _Objective(stage, self.meter)
         method.eval().requires_grad_(False)
@@ -96,15 +95,17 @@ class TrainStep:
         if stream:
             # DDP times its first ten steps with events, which cannot be recorded.
             eager_steps = 3 if runtime.ranks.world_size == 1 else 11
-            self._captured = CapturedStep(self._step, stream, eager_steps, runtime.clock, self._replays_right)
+            self._captured = CapturedStep(self._step, stream, eager_steps, runtime.clock, supervisor=self)
 
     def __call__(self, images: Tensor, labels: Tensor, *known: Tensor) -> None:
-        size = len(labels)
-        with (
-            nullcontext() if size in self._sizes_seen else self._runtime.first_call(size == self._batch_size)
-        ):
-            self._sizes_seen.add(size)
-            (self._captured or self._step)(images, labels, *known)
+        step, size = self._captured or self._step, len(labels)
+        if size in self._sizes_seen:
+            step(images, labels, *known)
+            return
+        self._sizes_seen.add(size)
+        with self._runtime.first_call(size == self._batch_size):
+            step(images, labels, *known)
+        self._runtime.agree_on_compiling()
 
     def settle_statistics(self, batches: list[Tensor]) -> None:
         """Measure the trained extractors' BatchNorm statistics anew, at the weights that they have now."""
@@ -127,13 +128,24 @@ class TrainStep:
             self._captured.release()
         self._captured = None
 
-    def _replays_right(self, eager: Callable[[], None], replay: Callable[[], None]) -> bool:
+    def replay_mismatch(self, eager: Callable[[], None], replay: Callable[[], None]) -> str | None:
         written = [*self._objective.named_parameters(), *self._objective.named_buffers()]
-        state = [(name.rpartition(".")[2], tensor) for name, tensor in written]
+        filters = self.optimizers.muon_filters()
+        state = [
+            (MUON_FILTERS if each in filters else name.rpartition(".")[2], each) for name, each in written
+        ]
         state += [*self.optimizers.tensors(), *self.meter.tensors()]
-        if kind := replay_mismatch(eager, replay, state, self._runtime.ranks):
-            self._runtime.give_up_capturing(f"a replayed step left another {kind} than the eager one")
-        return not kind
+        kind = replay_mismatch(eager, replay, state, self.ranks)
+        return kind and f"a replayed step and the eager one differ in their {kind}"
+
+    def forget_partial_step(self) -> None:
+        self.optimizers.forget_partial_step()
+        if isinstance(self._objective, DistributedDataParallel):
+            # Or DDP would refuse the next step, still waiting for this one's gradients.
+            self._objective.reducer._reset_state()
+
+    def give_up_capturing(self, why: str) -> None:
+        self._runtime.give_up("cuda_graph", why)
 
     def _step(self, images: Tensor, labels: Tensor, *known: Tensor) -> None:
         runtime = self._runtime

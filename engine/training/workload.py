@@ -10,6 +10,7 @@ from cpns.engine.memory.exemplars import quota
 from cpns.engine.methods.base import Method, Stage
 from cpns.engine.models.backbones import build_extractor
 from cpns.engine.runtime.runtime import Runtime
+from cpns.pipelines.plan import MIN_IMAGES_PER_RANK
 from cpns.pipelines.scenario import Scenario
 
 _MOST_VALUES = 2**31 - 1
@@ -35,7 +36,13 @@ def task_sizes(config: Config, scenario: Scenario) -> list[int]:
 
 
 def check_batches(config: Config, scenario: Scenario, world_size: int) -> None:
-    """Kernels, PyTorch's too, index a batch with 32 bits. A training batch may hold two views."""
+    """Refuse a batch that is too small for the ranks, or too large for the kernels."""
+    if config.train.batch_size < MIN_IMAGES_PER_RANK * world_size:
+        raise UserError(
+            f"train.batch_size={config.train.batch_size} is the global batch, and each of the "
+            f"{world_size} ranks needs {MIN_IMAGES_PER_RANK} images of it. Raise it, or use fewer ranks."
+        )
+    # Kernels, PyTorch's too, index a batch with 32 bits. A training batch may hold two views.
     most = _MOST_VALUES // (3 * config.data.image_size**2)
     trained = 2 * min(config.train.batch_size, max(task_sizes(config, scenario))) // world_size
     for name, rows in (("train.batch_size", trained), ("eval.batch_size", config.eval.batch_size)):

@@ -9,6 +9,7 @@ from cpns.kernels.augment.api import augment
 from cpns.kernels.augment.params import AugmentParams, Op
 
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_ROUNDING = 1e-4  # of the normalisation. One level of 255 is 0.017.
 # Factors such as 1.1 put many results next to a whole number, where a fused multiply-add shows.
 _STRENGTHS = {
     Op.SHEAR_X: 0.2,
@@ -26,7 +27,7 @@ _STRENGTHS = {
 
 
 def check_augment_kernel(device: torch.device | str, size: tuple[int, int] = (32, 32)) -> None:
-    """Raises RuntimeError unless the kernel on `device` gives exactly what PyTorch gives on the CPU.
+    """Raises RuntimeError unless the kernel on `device` gives the very levels that PyTorch gives on the CPU.
 
     The kernel is compiled for each image size, so pass the height and width that training will use.
     """
@@ -39,14 +40,14 @@ def check_augment_kernel(device: torch.device | str, size: tuple[int, int] = (32
     for params in (chains, replace(chains, ops=np.zeros_like(chains.ops))):
         actual = augment(on_device, rows, params, _MEAN, _STD, backend="triton").cpu()
         expected = augment(pixels, rows, params, _MEAN, _STD, backend="torch")
-        wrong = (actual != expected).flatten(1).any(1).numpy()
+        wrong = ~((actual - expected).abs() <= _ROUNDING).flatten(1).all(1).numpy()
         if wrong.any():
             names = sorted(
                 {f"{Op(first).name} then {Op(second).name}" for first, second in params.ops[wrong]}
             )
             raise RuntimeError(
                 f"The augmentation kernel disagrees with PyTorch on {device} for {', '.join(names)}, by "
-                f'up to {(actual - expected).abs().max():.3g} after normalisation. Use the "torch" backend.'
+                f"up to {(actual - expected).abs().max():.3g} after normalisation."
             )
 
 

@@ -46,5 +46,5 @@ def check_loader(loader: Loader, policy: Policy, images: ImageSet) -> None:
             if not worst <= _MOST_LEVELS:  # NaN fails too
                 raise UserError(
                     f"On this machine one of the loader's {kind} views differs from Pillow's by "
-                    f"{worst:.1f} of 255 levels on average. Set data.loader=torchvision."
+                    f"{worst:.1f} of 255 levels on average.\nSet data.loader=torchvision."
                 )

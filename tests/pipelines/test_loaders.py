@@ -526,7 +526,7 @@ def test_the_start_up_check_accepts_a_sound_loader(name, max_batch, photos):
     ("fault", "kind"), [({"mean": MEAN[::-1]}, "evaluation"), ({"flip": False}, "training")]
 )
 def test_the_start_up_check_refuses_a_loader_that_makes_other_views(fault, kind, small):
-    message = f"{kind} views .* data.loader=torchvision"
+    message = f"{kind} views .*\nSet data.loader=torchvision"
     with opened("resident", replace(PAD, **fault)) as loader, pytest.raises(UserError, match=message):
         check_loader(loader, PAD, small)
 

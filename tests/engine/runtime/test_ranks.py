@@ -77,6 +77,14 @@ def test_a_replay_that_is_wrong_on_one_rank_is_refused_on_all(folders):
     assert outcomes(folders, 3, "replay") == [("weight", [1, 1, 1])] * 3
 
 
+def test_a_fast_path_that_fails_on_one_rank_is_given_up_on_all(folders):
+    causes = {"fold_batchnorm": "no fold", "compile": "no C compiler", "cuda_graph": "capture invalidated"}
+    for used in outcomes(folders, 2, "faults"):
+        for path, cause in causes.items():
+            assert used[path] is False and f"on rank 1, RuntimeError: {cause}" in used["given_up"][path]
+    assert same_weights(*(checkpoint_of(folders[2] / name)["model"] for name in ("faulty", "plain")))
+
+
 def test_the_first_rank_alone_lists_the_data_and_the_others_get_its_results_and_errors(folders):
     main, *others = outcomes(folders, 3, "shared")
     assert [each["listings"] for each in (main, *others)] == [1, 0, 0]

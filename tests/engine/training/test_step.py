@@ -70,7 +70,8 @@ def test_ten_tasks_share_two_graphs_and_every_full_batch_uses_them(tmp_path, mon
         "runtime.compile=true",
     )
     # Two trained extractors in 1 + 9 · 2 stages; in task t, three stages with t frozen ones and a teacher.
-    assert [calls.count(graph) for graph in graphs] == [2 * 19, sum(3 * (t + 1) for t in range(1, 10))]
+    # Each graph also runs once for its check.
+    assert [calls.count(graph) - 1 for graph in graphs] == [2 * 19, sum(3 * (t + 1) for t in range(1, 10))]
 
 
 def test_banked_features_take_the_place_of_the_frozen_extractors():
