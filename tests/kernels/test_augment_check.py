@@ -24,6 +24,11 @@ def test_the_kernel_passes_and_no_global_generator_moves():
     assert random_states() == before
 
 
+def test_a_kernel_that_only_rounds_its_normalisation_otherwise_passes(monkeypatch):
+    monkeypatch.setattr(augment_triton, "augment_triton", lambda *given: augment_torch(*given) * (1 + 2e-7))
+    check_augment_kernel(DEVICE)
+
+
 # A plan has no translations and no INVERT: they are cases of ROTATE and SOLARIZE.
 @pytest.mark.parametrize(
     "op", sorted(set(Op) - {Op.NONE, Op.TRANSLATE_X, Op.TRANSLATE_Y, Op.INVERT}), ids=lambda op: op.name

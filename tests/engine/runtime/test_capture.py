@@ -175,12 +175,12 @@ def test_ddp_goes_on_after_a_capture_that_breaks_off_in_the_backward_pass():
         dist.destroy_process_group()
 
 
-def graphs_survive(*settings):
+def graphs_survive(*settings, views=2):
     """Take five steps, of which the fourth is checked, and say whether the fifth was replayed too."""
     torch.manual_seed(0)
     _, step = make_step("train.later.lr=0.01", *settings)
     for index in range(5):
-        step(random_images(48, seed=index), LABELS.repeat(4))
+        step(random_images(24 * views, seed=index), LABELS.repeat(4))
     return CpuGraph.replays == 2
 
 
@@ -211,8 +211,11 @@ def test_muon_may_magnify_a_replays_rounding_but_not_skip_its_filters(monkeypatc
 
     capture_on_cpu(monkeypatch)
     monkeypatch.setattr(Muon, "_turn", rounded_otherwise)
-    settings = ("model.widths=[32,64,128]", "model.strides=[2,2,2]")
-    assert graphs_survive("runtime.precision=bf16", "train.later.optimizer=muon", *settings) != is_faulty
+    settings = ("method=finetune", "plugin=none", "model.widths=[32,64,128]", "model.strides=[2,2,2]")
+    assert (
+        graphs_survive("runtime.precision=bf16", "train.later.optimizer=muon", *settings, views=1)
+        != is_faulty
+    )
 
 
 def test_a_capture_that_hangs_ends_the_process_and_names_the_way_out():

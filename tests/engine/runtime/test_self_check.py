@@ -18,15 +18,15 @@ from support import CPU, GPU, assert_same_run, random_images, tiny_config, train
 
 SHORT = ("scenario.max_tasks=2", "run.keep_images=false")
 DER = (*SHORT, "method=der", "plugin=none")
-RESNET18 = ("model.backbone=resnet18", "model.widths=null", "model.strides=null", "model.stem=standard")
-NETWORKS = {"convnet": (), "resnet18": RESNET18, "resnet32": ("model.backbone=resnet32", *RESNET18[1:3])}
+RESNET18 = ("model.backbone=resnet18", "model.stem=standard")
+NETWORKS = {"convnet": (), "resnet18": RESNET18, "resnet32": ("model.backbone=resnet32",)}
 ON_EITHER = pytest.mark.parametrize(
     "ranks", [CPU, pytest.param(GPU, marks=pytest.mark.gpu)], ids=["cpu", "gpu"]
 )
 NO_COMPILER = Mock(side_effect=RuntimeError("Failed to find C compiler"))
 
 
-def given_up(monkeypatch, ranks, *settings):
+def checked_runtime(monkeypatch, ranks, *settings):
     """The runtime after its start-up checks. On a CPU, cuDNN's two calls have stand-ins that round once."""
 
     def add_relu(x, weight, shortcut, alpha, bias, *geometry):
@@ -48,7 +48,9 @@ def given_up(monkeypatch, ranks, *settings):
 @pytest.mark.parametrize("network", NETWORKS)
 def test_rounding_switches_nothing_off_and_no_generator_moves(monkeypatch, ranks, precision, network):
     before = torch.get_rng_state()
-    assert not given_up(monkeypatch, ranks, *NETWORKS[network], f"runtime.precision={precision}").given_up
+    assert not checked_runtime(
+        monkeypatch, ranks, *NETWORKS[network], f"runtime.precision={precision}"
+    ).given_up
     assert torch.equal(before, torch.get_rng_state())
 
 
@@ -92,7 +94,7 @@ def shift_the_stems_by_a_pixel(monkeypatch):
 )
 def test_only_the_faulty_frozen_path_is_given_up_and_the_rest_is_right(monkeypatch, ranks, plant, path, kept):
     plant(monkeypatch)
-    runtime = given_up(monkeypatch, ranks, *RESNET18, "runtime.precision=bf16")
+    runtime = checked_runtime(monkeypatch, ranks, *RESNET18, "runtime.precision=bf16")
     assert list(runtime.given_up) == [path]
     assert runtime.fold_batchnorm + runtime.fuse_frozen + runtime.join_stems == kept
     extractors = [build_extractor(tiny_config(*RESNET18).model).to(ranks.device).eval() for _ in range(2)]
