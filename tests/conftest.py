@@ -17,6 +17,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(autouse=True)
+def fast_paths_must_hold_on_a_gpu(request):
+    """Or a run would give up a fast path that fails, and the test would pass on the plain one."""
+    if request.node.get_closest_marker("gpu") and not request.node.get_closest_marker("falls_back"):
+        request.getfixturevalue("monkeypatch").setattr(
+            "cpns.engine.runtime.runtime.Runtime.give_up", lambda _, path, why: pytest.fail(f"{path}: {why}")
+        )
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     cases = Counter()

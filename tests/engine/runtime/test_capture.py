@@ -59,6 +59,7 @@ def test_after_a_wrong_replay_auto_goes_on_eagerly_and_loses_nothing(tmp_path, m
 
 
 @pytest.mark.gpu
+@pytest.mark.falls_back
 def test_a_gpu_goes_on_after_a_wrong_replay(tmp_path, monkeypatch):
     settings = ("train.max_steps=8", "train.first.lr=0.01", "train.later.lr=0.01")
     assert train(tmp_path / "right", *settings, ranks=GPU)["runtime"]["cuda_graph"] is True
@@ -128,6 +129,7 @@ def test_a_capture_that_fails_once_is_tried_again(monkeypatch, attempt):
 @pytest.mark.gpu
 @pytest.mark.parametrize("failures", [1, 2])
 @pytest.mark.parametrize("how", [None, torch.cuda.synchronize], ids=["raised", "refused by CUDA"])
+@pytest.mark.falls_back
 def test_a_gpu_goes_on_after_a_failed_capture(tmp_path, monkeypatch, how, failures):
     train(tmp_path / "eager", *ONE_STAGE, "runtime.cuda_graph=false", ranks=GPU)
     fail_in_update(monkeypatch, torch.cuda.is_current_stream_capturing, range(failures), how)

@@ -92,6 +92,7 @@ def shift_the_stems_by_a_pixel(monkeypatch):
         (shift_the_stems_by_a_pixel, "join_stems", 2),
     ],
 )
+@pytest.mark.falls_back
 def test_only_the_faulty_frozen_path_is_given_up_and_the_rest_is_right(monkeypatch, ranks, plant, path, kept):
     plant(monkeypatch)
     runtime = checked_runtime(monkeypatch, ranks, *RESNET18, "runtime.precision=bf16")
@@ -129,6 +130,7 @@ def test_a_loss_kernel_that_fails_is_given_up_unless_it_was_named(tmp_path, monk
     ("path", "launcher"),
     [("augment_kernel", "augment.op.augment_triton"), ("pool_kernel", "max_pool.op.pool_stems_triton")],
 )
+@pytest.mark.falls_back
 def test_an_image_kernel_that_is_wrong_is_given_up_alone(tmp_path, monkeypatch, path, launcher):
     module, _, name = f"cpns.kernels.{launcher}".rpartition(".")
     launch = getattr(pytest.importorskip(module), name)
