@@ -1,4 +1,4 @@
-"""A step of `cifar100_quick` as a run takes it, with its augmentation, bank and optimiser, against the peak."""
+"""A step of `cifar100_quick`, with its augmentation, bank and optimiser, against the CPU's peak."""
 
 from contextlib import closing
 

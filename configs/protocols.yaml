@@ -128,3 +128,6 @@ mini:
   cpns: {when: {plugin: [cpns]}, set: {plugin: {intra_epochs: 6, projector: {epochs: 1}}}}
 small:
   cpns: {when: {plugin: [cpns]}, set: {plugin: {intra_epochs: 4, projector: {epochs: 1}, joint_epochs: 12}}}
+# Here CPNS shares out the host's epochs, in the paper's proportion, so that the arithmetic stays the same.
+quick:
+  cpns: {when: {plugin: [cpns]}, set: {plugin: {intra_epochs: 26, projector: {epochs: 1}, joint_epochs: 44}}}

@@ -23,9 +23,9 @@ from cpns.configs.fields import (
 TIMM_PREFIX = "timm/"
 MOST_STEPS_AHEAD = 16  # a stop waits for the steps that are queued on a GPU, up to three times as many
 _SIDE, _BATCH = at_most(4096), at_most(1_000_000)
-_OUR_BACKBONES = ("resnet18", "resnet32", "convnet")
+_OUR_BACKBONES = ("resnet18", "resnet32", "resnet9", "convnet")
 _BACKBONE = Rule(
-    "resnet18, resnet32, convnet, timm/NAME or custom",
+    "resnet18, resnet32, resnet9, convnet, timm/NAME or custom",
     lambda name: name in (*_OUR_BACKBONES, "custom") or name.startswith(TIMM_PREFIX),
 )
 _SIZES = Rule("a whole number, or a list like [5,1,3]", lambda size: type(size) is int)

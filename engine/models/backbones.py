@@ -1,5 +1,6 @@
 """Feature extractors. Each maps images [B, 3, H, W] to its last feature map [B, width, h, w]."""
 
+from itertools import pairwise
 from typing import Self
 
 import torch
@@ -10,6 +11,8 @@ from cpns.configs.components import own_class
 from cpns.configs.errors import UserError
 from cpns.configs.schema import TIMM_PREFIX, ModelSettings
 from cpns.engine.models.pretrained import TimmBackbone, unstride_narrow_convolutions
+
+_RESNET9_WIDTHS = (48, 128, 256)
 
 
 def blocked_images(images: Tensor) -> Tensor:
@@ -133,11 +136,23 @@ def _layout(model: ModelSettings) -> Extractor:
     if model.backbone == "resnet32":
         stem = [ConvNorm(3, 16, 3), nn.ReLU(inplace=True)]
         return _resnet(stem, [16, 32, 64], blocks=5, learnt_shortcut=False)
+    if model.backbone == "resnet9":
+        return _resnet9()
     assert model.widths and model.strides
     layers: list[nn.Module] = []
     for inputs, outputs, stride in zip([3, *model.widths], model.widths, model.strides, strict=False):
         layers += [ConvNorm(inputs, outputs, 3, stride), nn.ReLU(inplace=True)]
     return Extractor(layers, model.widths[-1])
+
+
+def _resnet9() -> Extractor:
+    """Return a ResNet for short runs on small images: few, wide layers, and pooling in place of strides."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise([3, *_RESNET9_WIDTHS]):
+        layers += [ConvNorm(inputs, outputs, 3), nn.ReLU(inplace=True), nn.MaxPool2d(2)]
+        if inputs != 3:
+            layers.append(BasicBlock(outputs, outputs, nn.Identity()))
+    return Extractor(layers, _RESNET9_WIDTHS[-1])
 
 
 def _resnet18_stem(stem: str | None) -> list[nn.Module]:
