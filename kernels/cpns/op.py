@@ -1,31 +1,32 @@
 """Launch the CPNS kernels, as two registered operators joined by autograd. Importing this needs Triton."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from triton import cdiv
 
-from cpns.kernels.cpns.backward import NUM_FACTORS, cpns_backward_kernel
-from cpns.kernels.cpns.forward import NUM_LOSS_VALUES, NUM_VALUES, RESIZING, TERM_ROWS, cpns_forward_kernel
+from cpns.kernels.cpns.backward import (
+    DELTA_PHASE,
+    INPUTS_PHASE,
+    LOGITS_PHASE,
+    NUM_FACTORS,
+    WEIGHT_ROWS,
+    cpns_backward_kernel,
+)
+from cpns.kernels.cpns.counters import zeroed_counters
+from cpns.kernels.cpns.forward import NUM_TERMS, cpns_forward_kernel
 from cpns.kernels.cpns.tiles import BLOCK_COLUMNS, BLOCK_ROWS, NUM_STATISTICS
 
 # With four warps a tile no longer fits in their registers.
-LAUNCH_OPTIONS = {"num_warps": 8, "num_stages": 3}
+FORWARD_OPTIONS = {"num_warps": 8, "num_stages": 3, "maxnreg": 128}
+BACKWARD_OPTIONS = {"num_warps": 8, "num_stages": 3, "maxnreg": 128}
 
 
-def _covering(*parts: Tensor | None) -> tuple[int, int, int]:
-    """The grid of a phase whose parts each fill a matrix of these shapes. Absent parts come last."""
-    heights, widths = zip(*(part.shape for part in parts if part is not None), strict=True)
-    return cdiv(max(heights), BLOCK_ROWS.value), cdiv(max(widths), BLOCK_COLUMNS.value), len(heights)
-
-
-def _launch(kernel: Any, phases: Iterable[tuple[int, tuple[int, int, int]]], **arguments: Any) -> None:
-    # Triton launches on the current device, wherever the tensors are.
-    with torch.cuda.device_of(arguments["features_ptr"]):
-        for phase, grid in phases:
-            kernel[grid](**arguments, PHASE=phase, **LAUNCH_OPTIONS)
+def _fitted(options: dict[str, int], features: Tensor) -> dict[str, int]:
+    """Lift the limit of 128 registers, which fits two programs in a multiprocessor, where it spills."""
+    fits = features.dtype != torch.float32 and features.shape[1] % 16 == 0
+    return options if fits else options | {"maxnreg": 255}
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:
@@ -59,11 +60,13 @@ def _shared_arguments(
     }
 
 
-def _allocate_saved(features: Tensor, intra_weight: Tensor, logits: Tensor | None) -> tuple[Tensor, ...]:
-    """What the forward kernel leaves for the backward one: statistics, z and z̄, Δ and δ, ō."""
+def _allocate_outputs(features: Tensor, intra_weight: Tensor, logits: Tensor | None) -> tuple[Tensor, ...]:
+    """The loss, the other terms, and what the backward pass reads: statistics, z and z̄, Δ and δ, ō."""
     num_rows, width = features.shape
     num_parts, num_classes = (1, 0) if logits is None else (2, logits.shape[1])
     shapes = [
+        (),
+        (NUM_TERMS.value,),
         (num_parts, NUM_STATISTICS.value, num_rows),
         (2, num_rows, intra_weight.shape[0]),
         (num_parts, num_rows, width),
@@ -93,37 +96,39 @@ def loss_forward(
     epsilon: float | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Return the loss, the other fields of `CpnsTerms` as a vector, and four tensors for the backward."""
-    values = features.new_empty((NUM_VALUES, len(features)), dtype=torch.float32)
-    statistics, intra_logits, shifts, shifted_logits = _allocate_saved(features, intra_weight, logits)
-    whole_rows = cdiv(len(features), TERM_ROWS.value)
-    phases = [
-        (0, _covering(intra_logits[0], projected)),
-        (1, _covering(features)),
-        *([] if epsilon is None else [(RESIZING.value, (whole_rows, 1, len(shifts)))]),
-        (2, _covering(intra_logits[1], logits)),
-        (3, (whole_rows, 1, 2)),
-    ]
-    _launch(
-        cpns_forward_kernel,
-        phases,
-        **_shared_arguments(features, intra_weight, intra_labels, logits, new_weight, projected),
-        intra_bias_ptr=intra_bias.contiguous(),
-        new_count_ptr=new_count,
-        row_count_ptr=row_count,
-        values_ptr=values,
-        statistics_ptr=statistics,
-        intra_logits_ptr=intra_logits,
-        shifts_ptr=shifts,
-        shifted_logits_ptr=shifted_logits,
-        num_old=num_old,
-        beta=beta,
-        lam=lam,
-        gamma=gamma,
-        intra=intra,
-        epsilon=epsilon,
-        LOG_SURROGATE=log_surrogate,
+    loss, report, statistics, intra_logits, shifts, shifted_logits = _allocate_outputs(
+        features, intra_weight, logits
     )
-    loss, report = values[:NUM_LOSS_VALUES].sum(), values[NUM_LOSS_VALUES:].sum(1)
+    num_rows, width = features.shape
+    row_blocks, intra_tiles = cdiv(num_rows, BLOCK_ROWS.value), cdiv(len(intra_weight), BLOCK_COLUMNS.value)
+    inter_programs = 0 if logits is None else 1 + cdiv(logits.shape[1], BLOCK_COLUMNS.value)
+    # Triton launches on the current device, wherever the tensors are.
+    with torch.cuda.device_of(features):
+        cpns_forward_kernel[row_blocks, intra_tiles + inter_programs](
+            **_shared_arguments(features, intra_weight, intra_labels, logits, new_weight, projected),
+            intra_bias_ptr=intra_bias.contiguous(),
+            new_count_ptr=new_count,
+            row_count_ptr=row_count,
+            loss_ptr=loss,
+            report_ptr=report,
+            statistics_ptr=statistics,
+            intra_logits_ptr=intra_logits,
+            shifts_ptr=shifts,
+            shifted_logits_ptr=shifted_logits,
+            terms_ptr=loss.new_empty(NUM_TERMS.value, num_rows),
+            peaks_ptr=loss.new_empty(intra_tiles, num_rows),
+            partials_ptr=loss.new_empty(intra_tiles, num_rows, width),
+            lengths_ptr=loss.new_empty(num_rows),
+            counters_ptr=zeroed_counters(1 + row_blocks * len(shifts), features.device),
+            num_old=num_old,
+            beta=beta,
+            lam=lam,
+            gamma=gamma,
+            intra=intra,
+            epsilon=epsilon,
+            LOG_SURROGATE=log_surrogate,
+            **_fitted(FORWARD_OPTIONS, features),
+        )
     return loss, report, statistics, intra_logits, shifts, shifted_logits
 
 
@@ -131,12 +136,24 @@ def loss_forward(
 def _fake_forward(
     features: Tensor, intra_weight: Tensor, bias: Tensor, labels: Tensor, logits: Tensor | None, *rest: Any
 ) -> tuple[Tensor, ...]:
-    loss = features.new_empty((), dtype=torch.float32)
-    return (
-        loss,
-        loss.new_empty(NUM_VALUES - NUM_LOSS_VALUES),
-        *_allocate_saved(features, intra_weight, logits),
+    return _allocate_outputs(features, intra_weight, logits)
+
+
+def _backward_grids(
+    features: Tensor, num_intra: int, num_classes: int, hold_delta: bool
+) -> dict[int, tuple[int, ...]]:
+    """The grid of each phase of the backward kernel, in the order of their launches."""
+    row_blocks, feature_tiles = (
+        cdiv(len(features), BLOCK_ROWS.value),
+        cdiv(features.shape[1], BLOCK_COLUMNS.value),
     )
+    class_tiles = cdiv(num_intra, BLOCK_COLUMNS.value) + cdiv(num_classes, BLOCK_COLUMNS.value)
+    weight_blocks = cdiv(num_intra, WEIGHT_ROWS.value) + cdiv(num_classes, WEIGHT_ROWS.value)
+    return {
+        **({} if hold_delta else {DELTA_PHASE.value: (row_blocks, feature_tiles)}),
+        LOGITS_PHASE.value: (row_blocks, class_tiles + feature_tiles),
+        INPUTS_PHASE.value: ((weight_blocks + row_blocks) * feature_tiles,),
+    }
 
 
 def _allocate_gradients(
@@ -188,31 +205,17 @@ def loss_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Return the gradients of c, A, a, o, U and c̃. Those of A, a and U are fp32."""
     gradients = _allocate_gradients(features, intra_weight, logits, new_weight, projected)
-    features_grad, intra_weight_grad, intra_bias_grad, logits_grad, new_weight_grad, projected_grad = (
-        gradients
-    )
-    grids = [
-        _covering(features, logits),
-        _covering(intra_logits[0], projected),
-        _covering(intra_logits[0]),
-        _covering(features, intra_weight, new_weight),
-    ]
-    _launch(
-        cpns_backward_kernel,
-        enumerate(grids),
+    names = ("features", "intra_weight", "intra_bias", "logits", "new_weight", "projected")
+    arguments = dict(
         **_shared_arguments(features, intra_weight, intra_labels, logits, new_weight, projected),
         upstream_ptr=upstream,
         statistics_ptr=statistics,
         intra_logits_ptr=intra_logits,
         shifts_ptr=shifts,
         shifted_logits_ptr=shifted_logits,
-        features_grad_ptr=features_grad,
-        intra_weight_grad_ptr=intra_weight_grad,
-        intra_bias_grad_ptr=intra_bias_grad,
-        logits_grad_ptr=logits_grad,
-        new_weight_grad_ptr=new_weight_grad,
-        projected_grad_ptr=projected_grad,
+        **{f"{name}_grad_ptr": gradient for name, gradient in zip(names, gradients, strict=True)},
         shifted_logits_grad_ptr=torch.empty_like(shifted_logits),
+        partial_grad_ptr=shifts.new_empty(features.shape),
         class_factors_ptr=shifts.new_empty((NUM_FACTORS.value, *intra_logits.shape[1:])),
         feature_factors_ptr=shifts.new_empty((NUM_FACTORS.value, *features.shape)),
         num_old=num_old,
@@ -223,6 +226,10 @@ def loss_backward(
         LOG_SURROGATE=log_surrogate,
         HOLD_DELTA=hold_delta,
     )
+    grids = _backward_grids(features, len(intra_weight), shifted_logits.shape[1], hold_delta)
+    with torch.cuda.device_of(features):
+        for phase, grid in grids.items():
+            cpns_backward_kernel[grid](**arguments, PHASE=phase, **_fitted(BACKWARD_OPTIONS, features))
     return gradients
 
 

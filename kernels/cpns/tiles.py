@@ -12,8 +12,7 @@ group's log-odds is m = inside − outside, its probability is sigmoid(m), and
 That vector is the *slope*. A *split* is the tuple (first, last, inside, outside), each per row.
 
 A batch has few rows, so a program that took whole rows would leave most of a GPU idle and walk through every
-class alone. Each pass is therefore cut into *phases*, one launch each, in which a program computes one tile.
-Its ids are the tile's row, the tile's column and the *part*, and what one phase writes the next can read.
+class alone. Most programs therefore compute one tile of a product.
 """
 
 import triton
@@ -21,8 +20,12 @@ import triton.language as tl
 
 # One tensor-core instruction is 16 rows high; taller blocks would only leave more multiprocessors idle.
 BLOCK_ROWS = tl.constexpr(16)
-BLOCK_COLUMNS = tl.constexpr(64)  # Of classes or of features.
-# The numbers that the forward pass keeps for each row and part; see `store_statistics`.
+BLOCK_COLUMNS = tl.constexpr(64)  # The width of a product's tile, in classes or in features.
+BLOCK_DEPTH = tl.constexpr(64)  # How much of its sum a product takes in one step.
+WIDE_COLUMNS = tl.constexpr(256)  # The width of a tile that enters no product.
+# What the forward pass keeps for each row and part, as a [NUM_STATISTICS, B] array: the last two entries of
+# either split, the triple (lse c, lse c̄, D(c, c̄)), and the row's share of its mean.
+FACTUAL, SHIFTED, DIVERGENCE, SHARE = tl.constexpr(0), tl.constexpr(2), tl.constexpr(4), tl.constexpr(7)
 NUM_STATISTICS = tl.constexpr(8)
 # Stands in for −∞ where a difference of two of them must not be NaN.
 LOWEST = tl.constexpr(-1e30)
@@ -35,11 +38,9 @@ def dense(pointer: tl.tensor, index: tl.tensor, height: tl.tensor, width: tl.ten
 
 
 @triton.jit
-def own_tile(matrix: tl.tuple) -> tl.tuple:
-    """This program's rows and columns, and whether they touch `matrix`: a grid covers its largest part."""
-    top, left = tl.program_id(0) * BLOCK_ROWS, tl.program_id(1) * BLOCK_COLUMNS
-    inside = (top < matrix[1]) & (left < matrix[2])
-    return top + tl.arange(0, BLOCK_ROWS), left + tl.arange(0, BLOCK_COLUMNS), inside
+def block(index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """The indices in block number `index`."""
+    return index * SIZE + tl.arange(0, SIZE)
 
 
 @triton.jit
@@ -57,7 +58,14 @@ def _locate(matrix: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
 @triton.jit
 def load_tile(matrix: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     pointers, mask = _locate(matrix, rows, columns)
-    return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
+    # ".cg" reads from L2, which all multiprocessors share, so it also serves what other programs wrote.
+    return tl.load(pointers, mask=mask, other=0.0, cache_modifier=".cg").to(tl.float32)
+
+
+@triton.jit
+def load_label_rows(head: tl.tuple, labels: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """A tile of the head's row for each label. A negative label gets zeros."""
+    return load_tile(head, tl.where(labels >= 0, labels, head[1]), columns)
 
 
 @triton.jit
@@ -67,15 +75,27 @@ def store_tile(matrix: tl.tuple, rows: tl.tensor, columns: tl.tensor, tile: tl.t
 
 
 @triton.jit
-def _round_to_tf32(tile: tl.tensor) -> tl.tensor:
-    # Tensor cores would cut the low 13 bits off, which shrinks every product. The carry would turn a
-    # NaN into a zero, so NaNs go round it.
-    bits = (tile.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
-    return tl.where(tile == tile, bits.to(tl.float32, bitcast=True), tile)
+def load_vector(matrix: tl.tuple, index: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """Some entries of one row of an fp32 matrix."""
+    pointer, _, width, stride = matrix
+    return tl.load(pointer + index * stride + columns, mask=columns < width, other=0.0, cache_modifier=".cg")
 
 
 @triton.jit
-def _add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
+def store_vector(matrix: tl.tuple, index: tl.tensor, columns: tl.tensor, vector: tl.tensor) -> None:
+    pointer, _, width, stride = matrix
+    tl.store(pointer + index * stride + columns, vector, mask=columns < width)
+
+
+@triton.jit
+def _round_to_tf32(tile: tl.tensor) -> tl.tensor:
+    # Tensor cores would cut the low 13 bits off, which shrinks every product. In 2¹³·x + x, fp32 rounds
+    # those bits of x away, and taking 2¹³·x off again is exact (Veltkamp's splitting). A NaN stays one.
+    return tl.fma(tile, -8192.0, tile * 8193.0)
+
+
+@triton.jit
+def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
     """total + left · right on tensor cores.
 
     Half-precision features get TF32 operands: fp16's digits with fp32's range, so that neither tiny
@@ -90,28 +110,15 @@ def _add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, PRECISE: t
 
 
 @triton.jit
-def to_classes(
-    source: tl.tuple, weight: tl.tuple, rows: tl.tensor, classes: tl.tensor, PRECISE: tl.constexpr
-) -> tl.tensor:
-    """A tile of source · weightᵀ, for source [B, d] and weight [classes, d]."""
-    total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
-    for start in range(0, weight[2], BLOCK_COLUMNS):
-        columns = start + tl.arange(0, BLOCK_COLUMNS)
-        weight_tile = tl.trans(load_tile(weight, classes, columns))
-        total = _add_product(total, load_tile(source, rows, columns), weight_tile, PRECISE)
-    return total
-
-
-@triton.jit
 def to_features(
     source: tl.tuple, weight: tl.tuple, rows: tl.tensor, columns: tl.tensor, PRECISE: tl.constexpr
 ) -> tl.tensor:
     """A tile of source · weight, for source [B, classes] and weight [classes, d]."""
     total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
-    for start in range(0, weight[1], BLOCK_COLUMNS):
-        classes = start + tl.arange(0, BLOCK_COLUMNS)
+    for start in range(0, weight[1], BLOCK_DEPTH):
+        classes = start + tl.arange(0, BLOCK_DEPTH)
         source_tile = load_tile(source, rows, classes)
-        total = _add_product(total, source_tile, load_tile(weight, classes, columns), PRECISE)
+        total = add_product(total, source_tile, load_tile(weight, classes, columns), PRECISE)
     return total
 
 
@@ -120,11 +127,11 @@ def to_weights(
     left: tl.tuple, right: tl.tuple, classes: tl.tensor, columns: tl.tensor, PRECISE: tl.constexpr
 ) -> tl.tensor:
     """A tile of leftᵀ · right, for left [n, classes] and right [n, d]."""
-    total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
-    for start in range(0, left[1], BLOCK_COLUMNS):
-        rows = start + tl.arange(0, BLOCK_COLUMNS)
+    total = tl.zeros((classes.shape[0], BLOCK_COLUMNS), tl.float32)
+    for start in range(0, left[1], BLOCK_DEPTH):
+        rows = start + tl.arange(0, BLOCK_DEPTH)
         left_tile = tl.trans(load_tile(left, rows, classes))
-        total = _add_product(total, left_tile, load_tile(right, rows, columns), PRECISE)
+        total = add_product(total, left_tile, load_tile(right, rows, columns), PRECISE)
     return total
 
 
@@ -148,10 +155,10 @@ def slope_to_features(
 ) -> tl.tensor:
     """A tile of slope · weight: the gradient of the log-odds with respect to the head's input."""
     total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
-    for start in range(0, weight[1], BLOCK_COLUMNS):
-        classes = start + tl.arange(0, BLOCK_COLUMNS)
+    for start in range(0, weight[1], BLOCK_DEPTH):
+        classes = start + tl.arange(0, BLOCK_DEPTH)
         slope = slope_tile(logits, split, rows, classes)
-        total = _add_product(total, slope, load_tile(weight, classes, columns), PRECISE)
+        total = add_product(total, slope, load_tile(weight, classes, columns), PRECISE)
     return total
 
 
@@ -189,44 +196,23 @@ def cost_derivative(odds: tl.tensor, LOG_SURROGATE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def store_statistics(
-    statistics: tl.tuple,
-    rows: tl.tensor,
-    factual: tl.tuple,
-    shifted: tl.tuple,
-    divergence: tl.tuple,
-    share: tl.tensor,
-) -> None:
-    """Keep two splits, the triple (lse c, lse c̄, D(c, c̄)), and each row's share of its mean."""
-    pointer, _, num_rows, stride = statistics
-    values = (
-        factual[2],
-        factual[3],
-        shifted[2],
-        shifted[3],
-        divergence[0],
-        divergence[1],
-        divergence[2],
-        share,
+def load_divergence(statistics: tl.tuple, rows: tl.tensor) -> tl.tuple:
+    """Return lse c, lse c̄ and D(c, c̄)."""
+    return (
+        load_vector(statistics, DIVERGENCE, rows),
+        load_vector(statistics, DIVERGENCE + 1, rows),
+        load_vector(statistics, DIVERGENCE + 2, rows),
     )
-    for index in tl.static_range(NUM_STATISTICS):
-        tl.store(pointer + index * stride + rows, values[index], mask=rows < num_rows)
 
 
 @triton.jit
-def _load_statistic(statistics: tl.tuple, rows: tl.tensor, index: tl.constexpr) -> tl.tensor:
-    pointer, _, num_rows, stride = statistics
-    return tl.load(pointer + index * stride + rows, mask=rows < num_rows, other=0.0)
+def load_split(statistics: tl.tuple, index: tl.constexpr, rows: tl.tensor, group: tl.tuple) -> tl.tuple:
+    """Return the FACTUAL or the SHIFTED split of the group (first, last)."""
+    return group[0], group[1], load_vector(statistics, index, rows), load_vector(statistics, index + 1, rows)
 
 
 @triton.jit
-def load_statistics(statistics: tl.tuple, rows: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tuple:
-    """Return the last four arguments of `store_statistics`."""
-    factual = (first, last, _load_statistic(statistics, rows, 0), _load_statistic(statistics, rows, 1))
-    shifted = (first, last, _load_statistic(statistics, rows, 2), _load_statistic(statistics, rows, 3))
-    divergence = (
-        _load_statistic(statistics, rows, 4),
-        _load_statistic(statistics, rows, 5),
-        _load_statistic(statistics, rows, 6),
-    )
-    return factual, shifted, divergence, _load_statistic(statistics, rows, 7)
+def new_classes(num_old: tl.tensor, num_classes: tl.tensor) -> tl.tuple:
+    """The main head's group (first, last), which is the same in every row."""
+    zeros = tl.zeros((BLOCK_ROWS,), tl.int32)
+    return zeros + num_old, zeros + num_classes

@@ -91,6 +91,13 @@ def test_a_batch_of_many_blocks(backend):
     check(make_batch(rows=261), backend)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("reading", [{}, LOG, FIXED], ids=["default", "log", "fixed"])
+def test_rows_longer_than_the_widest_tile(backend, reading):
+    check(make_batch(width=261, num_intra=259, num_classes=300, num_old=270), backend, **reading)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("reading", READINGS)
 @pytest.mark.parametrize("sizes", [(256, 512, 101, 1000, 900), (2048, 2048, 1000, 1100, 100)])

@@ -97,18 +97,29 @@ cpns_loss(*inputs, backend="triton")
 
 
 @needs_triton
-def test_four_launches_forward_and_four_backward():
+@pytest.mark.parametrize(
+    ("settings", "num_backward"), [({}, 2), ({"epsilon": 0.05}, 2), ({"hold_delta": False}, 3)]
+)
+def test_the_forward_pass_is_one_launch(settings, num_backward):
     from cpns.kernels.cpns.op import cpns_backward_kernel, cpns_forward_kernel
 
-    kernel_type = type(cpns_forward_kernel)
-    batch = make_batch()
+    batch = make_batch() | settings
     batch["features"].requires_grad_()
-    with mock.patch.object(kernel_type, "run", autospec=True, side_effect=kernel_type.run) as launch:
-        loss = cpns_loss(**batch, backend="triton").loss
-        assert [call.args[0] for call in launch.call_args_list] == [cpns_forward_kernel] * 4
+    with mock.patch.object(type(cpns_forward_kernel), "run", autospec=True) as launch:
+        cpns_loss(**batch, backend="triton")  # A stream's first call makes its counters.
+        launch.reset_mock()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            loss = cpns_loss(**batch, backend="triton").loss
+        assert [call.args[0] for call in launch.call_args_list] == [cpns_forward_kernel]
         loss.backward()
-    assert [call.args[0] for call in launch.call_args_list[4:]] == [cpns_backward_kernel] * 4
+    assert [call.args[0] for call in launch.call_args_list[1:]] == [cpns_backward_kernel] * num_backward
     assert launch.call_args.kwargs["new_weight_ptr"].data_ptr() == batch["new_weight"].data_ptr()
+
+    # PyTorch launches nothing either: it allocates and makes views. The interpreter gets new counters.
+    operators = {event.name[6:] for event in profile.events() if event.name.startswith("aten::")}
+    allowed = {"new_empty", "empty", "unbind", "select", "as_strided", "detach"}
+    assert "empty" in operators
+    assert operators <= allowed | ({"zeros", "zero_", "fill_"} if DEVICE == "cpu" else set())
 
 
 @needs_triton

@@ -18,13 +18,12 @@ CASES = {
     "cifar": (128, 64, 11, 100, torch.float16, {"surrogate": "log", "hold_delta": False, "counts": True}),
     "cifar_first_task": (128, 64, 10, None, torch.bfloat16, {"counts": True}),
     "fixed_size": (128, 512, 11, 100, torch.bfloat16, {"epsilon": 1e-3, "counts": True}),
+    "fp32": (128, 512, 11, 100, torch.float32, {"counts": True}),
     "unaligned_fp32": (1, 75, 1, 3, torch.float32, {"hold_delta": False}),
 }
 
-PHASES_WITH_PRODUCTS = (
-    *(f"forward_kernel {n}" for n in (0, 1, 2)),
-    *(f"backward_kernel {n}" for n in (1, 3)),
-)
+# The instructions that order memory, or that reach global memory.
+ORDERING = re.compile(r"\s(bar(?:rier)?\.sync|(?:atom|red|ld|st)\.global[.\w]*|cp\.async\.c[ag])")
 
 
 def record_launches(case):
@@ -52,32 +51,45 @@ def record_launches(case):
 
 
 def describe_builds(sm, cases):
-    from cpns.kernels.cpns.op import LAUNCH_OPTIONS
+    from cpns.kernels.cpns.op import FORWARD_OPTIONS
 
     builds = {}
     for case in cases:
         for kernel, arguments in record_launches(case):
-            compiled = compile_for(kernel, sm, arguments, **LAUNCH_OPTIONS)
+            compiled = compile_for(
+                kernel, sm, arguments, **{name: arguments[name] for name in FORWARD_OPTIONS}
+            )
             ptx = compiled.asm["ptx"]
-            builds[f"{case} {kernel.__name__} {arguments['PHASE']}"] = resource_usage(compiled) | {
+            builds[f"{case} {arguments.get('PHASE', 'forward')}"] = resource_usage(compiled) | {
                 "tensor_cores": "mma.sync" in ptx or "mma_async" in ptx or "tcgen05.mma" in ptx,
-                "atomics": bool(re.search(r"\s(atom|red)\.", ptx)),
+                "ordering": ORDERING.findall(ptx),
             }
     return builds
 
 
+def assert_ordered(instructions, num_atomics):
+    """Each atomic releases and acquires across the GPU, between two barriers, and no load escapes that."""
+    atomics = [index for index, name in enumerate(instructions) if name.startswith(("atom", "red"))]
+    assert len(atomics) == num_atomics
+    for index in atomics:
+        before, atomic, after = instructions[index - 1 : index + 2]
+        assert {"acq_rel", "gpu", "add"} <= set(atomic.split("."))
+        assert before.startswith("bar") and after.startswith("bar")
+    assert not atomics or not any(".nc" in name for name in instructions)  # the read-only cache
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("sm", SHARED_MEMORY_LIMIT)
-def test_kernels_fit_the_gpu_and_use_its_tensor_cores(sm):
-    # A build takes seconds, so the rarer variants are built only for the GPU with the least shared memory.
-    cases = list(CASES) if sm == 86 else ["imagenet1000", "cifar", *["fixed_size"] * (sm == 90)]
+def test_kernels_fit_the_gpu_use_its_tensor_cores_and_order_their_memory(sm):
+    # A build takes seconds, so the rarest variant is built only for the GPU with the least shared memory.
+    cases = {86: list(CASES), 100: ["imagenet1000", "cifar"]}.get(sm, list(CASES)[:-1])
     builds = run_without_interpreter(__file__, sm, *cases)
-    assert len(builds) == 8 * len(cases) + ("fixed_size" in cases)
+    assert len(builds) == sum(3 if CASES[case][-1].get("hold_delta", True) else 4 for case in cases)
     for name, build in builds.items():
         assert build["shared"] <= SHARED_MEMORY_LIMIT[sm], name
-        assert build["stack"] <= (1024 if "unaligned" in name else 128), name
-        assert build["tensor_cores"] or not name.endswith(PHASES_WITH_PRODUCTS), name
-        assert not build["atomics"], name
+        assert build["stack"] <= (1024 if "unaligned" in name else 0 if sm in (80, 90) else 128), name
+        assert build["tensor_cores"], name
+        assert_ordered(build["ordering"], num_atomics=2 if name.endswith("forward") else 0)
 
 
 if __name__ == "__main__":
