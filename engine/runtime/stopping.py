@@ -1,6 +1,5 @@
 """SIGTERM and Ctrl-C: stop at once where nothing is unsaved, and otherwise after the step."""
 
-import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -19,7 +18,6 @@ class StopSignals:
     def __init__(self) -> None:
         self.received = 0  # the signal's number
         self.deferred = False
-        self._process = os.getpid()  # a loader's forked workers inherit the handler
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -44,7 +42,7 @@ class StopSignals:
 
     def _handle(self, number: int, _frame: object) -> None:
         # A second signal, such as torchrun's when another rank has gone, must not cut the last save short.
-        if not self.received and os.getpid() == self._process:
+        if not self.received:
             self.received = number
             if not self.deferred:
                 raise Stopped(number)

@@ -1,86 +1,84 @@
-"""The portable loader: Pillow in DataLoader workers, as torchvision's transforms run."""
+"""The portable loader: Pillow, as torchvision's transforms use it, in a pool of threads.
 
-import signal
-import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+Pillow releases the GIL while it decodes and resizes. Worker processes would pass their batches through
+shared memory, of which a container has only 64 MB.
+"""
 
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
-from cpns.configs.errors import UserError
 from cpns.pipelines.augment.pillow_views import render
 from cpns.pipelines.augment.policy import Policy
-from cpns.pipelines.decode import our_pillow_limits
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loaders.base import Batches, Loader
 from cpns.pipelines.plan import Request
 
-_STOPS = (signal.SIGINT, signal.SIGTERM)
-
-
-@dataclass(frozen=True)
-class _Renderer(Dataset[Tensor | UserError]):
-    images: ImageSet
-    policy: Policy
-
-    def __getitem__(self, request: Request) -> Tensor | UserError:
-        try:
-            with our_pillow_limits():  # a worker that was not forked lacks them
-                return render(self.images, request, self.policy)
-        except UserError as error:
-            return error  # if it were raised, DataLoader would put the worker's traceback in the message
-
-
-def _leave_signals_to_the_parent(_worker: int) -> None:
-    """Ctrl-C and SLURM signal every process, and the parent needs its workers until it has saved."""
-    for number in _STOPS:
-        signal.signal(number, signal.SIG_IGN)
-
-
-@contextmanager
-def _signals_held() -> Iterator[None]:
-    """A DataLoader that is interrupted while it forks its workers cannot clean up after itself."""
-    held: list[int] = []
-    stops = _STOPS if threading.current_thread() is threading.main_thread() else ()
-    handlers = {number: signal.signal(number, lambda number, _: held.append(number)) for number in stops}
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-    for received in held:
-        signal.raise_signal(received)
+# Few, so that all threads share a batch and a stop waits for little.
+_IMAGES_A_JOB = 8
 
 
 class TorchvisionLoader(Loader):
     def __init__(self, policy: Policy, device: torch.device, max_batch: int, workers: int) -> None:
         super().__init__(policy, device, max_batch)
         self._workers = workers
+        self._pool = ThreadPoolExecutor(max(workers, 1), "cpns-pillow")  # it starts threads as it needs them
         self._mean = torch.tensor(policy.mean, dtype=torch.float32, device=device)
         self._std = torch.tensor(policy.std, dtype=torch.float32, device=device)
 
     def _batches(self, images: ImageSet, requests: Iterable[Request]) -> Batches:
-        loader = DataLoader(
-            _Renderer(images, self.policy),
-            batch_size=None,
-            sampler=iter(requests),
-            num_workers=self._workers,
-            worker_init_fn=_leave_signals_to_the_parent,
-            pin_memory=self.device.type == "cuda",
-            generator=torch.Generator(),  # else DataLoader draws a seed from the global generator
+        rendered = (
+            self._render_ahead(images, requests)
+            if self._workers
+            else (render(images, request, self.policy) for request in requests)
         )
         try:
-            with _signals_held():
-                rendered: Any = iter(loader)
             for pixels in rendered:
-                if isinstance(pixels, UserError):
-                    raise pixels
                 # Bytes travel and the device normalises: a quarter of the traffic.
                 scaled = pixels.to(self.device, non_blocking=True).float().div_(255)
                 yield scaled.sub_(self._mean).div_(self._std).permute(0, 3, 1, 2)
         finally:
-            rendered = None  # stops the workers now, even if a traceback keeps this frame alive
+            rendered.close()
+
+    def _render_ahead(self, images: ImageSet, requests: Iterable[Request]) -> Batches:
+        """Yield what `render` gives for each request, while the threads work on those after it."""
+        ahead: deque[tuple[Tensor, list[Future[None]]]] = deque()
+
+        def oldest() -> Tensor:
+            for job in ahead[0][1]:
+                job.result()
+            return ahead.popleft()[0].flatten(0, 1)
+
+        try:
+            for request in requests:
+                ahead.append(self._submit(images, request))
+                while sum(len(jobs) for _, jobs in list(ahead)[1:]) >= 2 * self._workers:
+                    yield oldest()
+            while ahead:
+                yield oldest()
+        finally:
+            for _, jobs in ahead:
+                for job in jobs:
+                    job.cancel()
+
+    def _submit(self, images: ImageSet, request: Request) -> tuple[Tensor, list[Future[None]]]:
+        """Return uint8 [views, b, size, size, 3], and the jobs that are filling it."""
+        count, size, seeds = len(request.ids), self.policy.size, request.view_seeds
+        shape = (request.views, count, size, size, 3)
+        pixels = torch.empty(shape, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
+
+        def fill(target: NDArray[np.uint8], part: slice) -> None:
+            piece = Request(request.ids[part], None if seeds is None else seeds[:, part])
+            target[:] = render(images, piece, self.policy).numpy().reshape(target.shape)
+
+        parts = (slice(start, start + _IMAGES_A_JOB) for start in range(0, count, _IMAGES_A_JOB))
+        return pixels, [self._pool.submit(fill, pixels.numpy()[:, part], part) for part in parts]
+
+    def close(self) -> None:
+        super().close()
+        self._pool.shutdown(cancel_futures=True)

@@ -462,11 +462,16 @@ def test_an_evaluation_can_interrupt_an_endless_training_stream(name, small):
     assert next(training, None) is None
 
 
+@pytest.mark.parametrize("views", [0, 2])
+def test_pillows_threads_change_no_pixel(views, photos):
+    policy = replace(RESIZED, autoaugment="imagenet")
+    requests = [request(np.arange(count) % 6, views, seed=count) for count in (19, 1, 8, 32, 9)]
+    in_turn, in_threads = (load("torchvision", policy, photos, requests, workers) for workers in (0, 3))
+    np.testing.assert_array_equal(in_threads, in_turn)
+
+
 def resources():
     """Threads, open files, child processes and resident megabytes."""
-    for thread in threading.enumerate():
-        if thread.name == "QueueFeederThread":  # it ends, and closes its pipe, just after its DataLoader
-            thread.join(1)
     gc.collect()
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     counts = [len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd")]
