@@ -12,13 +12,13 @@ from io import BytesIO
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 from numpy.typing import NDArray
 
 from cpns.configs.errors import UserError
 from cpns.engine.storage.names import FINGERPRINT, UNREADABLE
 from cpns.engine.storage.run_folder import replacing
 from cpns.pipelines.index import rows_by_label
+from cpns.pipelines.locking import locked
 from cpns.pipelines.scenario import Scenario
 from cpns.pipelines.survey import Marks
 
@@ -60,7 +60,7 @@ def read_excused(folder: Path) -> Excused:
 
 def write_excused(folder: Path, excused: Excused, keep_earlier: bool = False) -> None:
     """Any rank may call it: the one that meets a file is the one that reports it."""
-    with FileLock(folder / f".{UNREADABLE}.lock"):
+    with locked(folder / f".{UNREADABLE}.lock"):
         images = sorted(excused | (read_excused(folder) if keep_earlier else set()))
         with replacing(folder / UNREADABLE) as file:
             file.write(json.dumps({"version": UNREADABLE_VERSION, "images": images}).encode())

@@ -4,8 +4,8 @@ import fnmatch
 import json
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from io import BytesIO
 from pathlib import Path
@@ -13,12 +13,13 @@ from typing import IO, Any
 
 import torch
 import yaml
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from cpns.configs.errors import UserError
 from cpns.configs.schema import Config, for_the_record
 from cpns.engine.storage.checkpoint import Checkpoint, read_checkpoint
 from cpns.engine.storage.names import CHECKPOINTS, CONFIG, KEPT_IMAGES, LOCK, RESULTS, TASKS
+from cpns.pipelines.locking import locked
 
 log = logging.getLogger("cpns")
 
@@ -30,10 +31,12 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.kept_images = self.path / KEPT_IMAGES
         self._checkpoints = self.path / CHECKPOINTS
+        self._still_claimed: Callable[[], bool] | None = None
 
     @contextmanager
     def claim(self) -> Iterator[None]:
-        lock = FileLock(self.path / LOCK)
+        """Keep other processes from training in this folder."""
+        stack = ExitStack()
         if not self._checkpoints.is_dir() or not (
             self._oldest_first() or (self.path / "tensorboard").is_dir()
         ):
@@ -42,19 +45,22 @@ class RunFolder:
                     raise UserError(f"{self.path} holds a {name} that is no run's. Use another folder.")
         try:
             self._checkpoints.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=0)
+            self._still_claimed = stack.enter_context(locked(self.path / LOCK, wait=False))
         except Timeout as error:
             raise UserError(
                 f"Another process is training in {self.path}. Stop it, or use another folder."
             ) from error
         except OSError as error:
             raise UserError(f"Cannot use {self.path} as a run's folder: {error.strerror}.") from error
-        try:
+        with stack:
+            stack.callback(setattr, self, "_still_claimed", None)
             for left_by_a_killed_writer in self._checkpoints.glob("*.partial"):
                 left_by_a_killed_writer.unlink()
             yield
-        finally:
-            lock.release()
+
+    def _require_claim(self) -> None:
+        if self._still_claimed and not self._still_claimed():
+            raise UserError(f"Another process took over {self.path} while this one was paused or cut off.")
 
     def write_config(self, config: Config) -> None:
         with replacing(self.path / CONFIG) as file:
@@ -75,11 +81,13 @@ class RunFolder:
         raise UserError(f"{self.path} is not a run's folder. Give the one that holds config.yaml.")
 
     def write_results(self, results: dict[str, Any]) -> None:
+        self._require_claim()
         with replacing(self.path / RESULTS) as file:
             file.write(json.dumps(results, indent=1).encode())
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Keeps this one, the one before it, and that of the last finished task."""
+        self._require_claim()
         progress, finished = checkpoint["progress"], self._checkpoints / _file_of(len(checkpoint["history"]))
         path = finished.with_stem(f"{finished.stem}_step-{progress['steps']:09d}") if progress else finished
         _save(checkpoint, path)
@@ -89,6 +97,7 @@ class RunFolder:
 
     def keep_task(self, checkpoint: Checkpoint) -> None:
         """Apart from the checkpoints, so that no later command prunes it."""
+        self._require_claim()
         (self.path / TASKS).mkdir(exist_ok=True)
         _save(checkpoint, self.path / TASKS / _file_of(len(checkpoint["history"])))
 

@@ -7,13 +7,13 @@ from http.client import HTTPException
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
 from cpns.configs.errors import UserError
 from cpns.configs.schema import AugmentSettings
 from cpns.pipelines.datasets.base import Size, Source
 from cpns.pipelines.datasets.folders import class_folders, index_class_folders, refuse_unknown_classes
 from cpns.pipelines.index import Dataset, ImageSet
+from cpns.pipelines.locking import locked
 
 
 def load_cifar100(root: Path) -> Dataset:
@@ -33,7 +33,7 @@ def _load_archive(root: Path) -> Dataset:
     try:
         root.mkdir(parents=True, exist_ok=True)
         # One rank downloads while the others wait. A read-only copy needs no lock, and allows none.
-        with FileLock(root / ".download.lock") if os.access(root, os.W_OK) else nullcontext():
+        with locked(root / ".download.lock") if os.access(root, os.W_OK) else nullcontext():
             train = CIFAR100(root, train=True, download=True)
         test = CIFAR100(root, train=False)
     except (OSError, RuntimeError, EOFError, HTTPException, tarfile.TarError) as error:
