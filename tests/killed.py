@@ -4,7 +4,6 @@ A moment is `write`, `workers`, `herding` or a stage's name, perhaps with `:STEP
 follows it by DELAY seconds.
 """
 
-import multiprocessing
 import os
 import signal
 import sys
@@ -13,6 +12,7 @@ import time
 
 from cpns.engine import cli
 from cpns.engine.memory import exemplars
+from cpns.engine.runtime.launcher import read_placement
 from cpns.engine.storage import saver
 from cpns.engine.training import monitor
 
@@ -21,8 +21,7 @@ name, rank, moment, delay, *settings = sys.argv[1:]
 
 def send():
     print(f"sending {name}", flush=True)
-    # Ctrl-C and SLURM reach the loader's workers too.
-    (os.kill if name == "SIGKILL" else os.killpg)(os.getpid(), signal.Signals[name])
+    os.kill(os.getpid(), signal.Signals[name])
 
 
 def trap(owner, function, reached):
@@ -43,14 +42,20 @@ def die_with_half_a_checkpoint(descriptor):
         send()
 
 
+def signal_before_the_pool_knows_its_thread(thread, start=threading.Thread.start):
+    start(thread)
+    if thread.name.startswith("cpns-pillow"):
+        time.sleep(float(delay))
+        send()
+
+
 if ":" in moment:
     saver._SECONDS_BETWEEN_MEETINGS = 0  # or so short a stage would end before the ranks met
-if os.environ.get("RANK", "0") == rank:
+if read_placement().rank == int(rank):
     if moment == "write":
         os.fsync = die_with_half_a_checkpoint
     elif moment == "workers":
-        start = multiprocessing.Process.start
-        multiprocessing.Process.start = lambda worker: (start(worker), time.sleep(float(delay)), send())
+        threading.Thread.start = signal_before_the_pool_knows_its_thread
     elif moment == "herding":
         trap(exemplars.Memory, "update", lambda *_: True)
     else:

@@ -1,21 +1,23 @@
 """What every command shares: its log, and how it ends."""
 
 import logging
-import multiprocessing
 import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from cpns.configs.errors import UserError
+from cpns.engine.runtime.launcher import read_placement
 from cpns.engine.runtime.stopping import Stopped
 from cpns.pipelines.decode import our_pillow_limits
 
 
 def is_main() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+    return read_placement().rank == 0
 
 
 def user_path(text: str) -> Path:
@@ -35,21 +37,19 @@ def start_log() -> None:
 
 def exit_status(command: Callable[[], None]) -> int:
     """Run a command. A user's mistake ends in a few lines, without a traceback."""
-    start_log()
     hook = threading.excepthook
     # TensorBoard's thread also hands its error to the main one, which then reports it.
     threading.excepthook = lambda failure: None if isinstance(failure.exc_value, OSError) else hook(failure)
     try:
+        start_log()
         with our_pillow_limits():
             command()
         sys.stdout.flush()
     except UserError as error:
         print(f"error: {error}", *getattr(error, "__notes__", []), sep="\n", file=sys.stderr)
+        _record_for_torchrun(error, with_traceback=False)
         return 1
     except Stopped as stop:
-        # A loader that was stopped while starting leaves workers, which Python would wait for at exit.
-        for worker in multiprocessing.active_children():
-            worker.kill()
         print("Stopped. The same command goes on from here.", file=sys.stderr)
         return 128 + stop.number
     except KeyboardInterrupt:
@@ -62,10 +62,28 @@ def exit_status(command: Callable[[], None]) -> int:
             f"error: {error.strerror or error}{f': {error.filename}' * bool(error.filename)}", file=sys.stderr
         )
         _drop_unwritten_output()
+        _record_for_torchrun(error, with_traceback=False)
         return 1
+    except Exception as error:
+        _record_for_torchrun(error, with_traceback=True)
+        raise
     finally:
         threading.excepthook = hook
     return 0
+
+
+def _record_for_torchrun(error: Exception, with_traceback: bool) -> None:
+    """Hand torchrun the error that is being handled, so that its own report ends with it."""
+    if not os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        return
+    from torch.distributed.elastic.multiprocessing.errors import get_error_handler
+
+    if not with_traceback:
+        error.__traceback__ = error.__cause__ = None  # setting the cause also hides the context
+    with suppress(OSError):  # a full disk must not hide the error itself
+        get_error_handler().record_exception(error)
+    # torchrun blames the earliest failure, in whole seconds, and the other ranks fail once this one has gone.
+    time.sleep(1 - time.time() % 1)
 
 
 def _drop_unwritten_output() -> None:

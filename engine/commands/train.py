@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import os
 from collections import Counter
 from collections.abc import Sequence
 
@@ -13,13 +12,15 @@ from cpns.configs.errors import UserError
 from cpns.configs.schema import Config, for_the_record
 from cpns.configs.sweep import run_hydra
 from cpns.engine.commands.status import is_main, start_log, user_path
+from cpns.engine.runtime.launcher import read_placement
 
 EXAMPLES = """examples:
   cpns train +exp=demo
   cpns train +exp=photos data.root=DIR
   cpns train +exp=cifar100_der_cpns split=50-10 seed=2
   cpns train --multirun +exp=demo plugin=none,cpns seed=1,2
-  torchrun --nproc-per-node gpu -m cpns.engine.train +exp=imagenet1k_tagfex_cpns data.root=DIR"""
+  torchrun --nproc-per-node gpu -m cpns.engine.train +exp=imagenet1k_tagfex_cpns data.root=DIR
+  srun --ntasks-per-node 8 --gpus-per-node 8 cpns train +exp=imagenet1k_tagfex_cpns data.root=DIR"""
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -59,8 +60,8 @@ def main(arguments: Sequence[str]) -> None:
         from cpns.engine import api  # PyTorch takes seconds, and --help does not need it
 
         api.train(*overrides, config_dir=folder)
-    elif int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise UserError("--multirun gives each run one process. Start it without torchrun.")
+    elif read_placement().world_size > 1:
+        raise UserError("--multirun gives each run one process. Start it without torchrun or srun.")
     else:
         run_hydra(["--multirun"], overrides, folder, plan if options.plan else train)
 

@@ -1,10 +1,12 @@
 """The processes of a run, and the few things that they say to each other."""
 
+import itertools
 import logging
-import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -13,10 +15,20 @@ from torch import distributed as dist
 from torch.utils._pytree import tree_map_only
 
 from cpns.configs.errors import UserError
+from cpns.engine.runtime.launcher import (
+    Placement,
+    read_placement,
+    require_rendezvous_variables,
+    srun_address,
+    srun_step,
+)
+from cpns.engine.runtime.stopping import Stopped
 
 log = logging.getLogger("cpns")
 T = TypeVar("T")
 _LARGE_TENSOR = 2**16  # bytes
+_TIME_TO_JOIN, _TIME_TO_SAVE = timedelta(minutes=10), timedelta(minutes=1)
+_joins = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -91,6 +103,13 @@ class Ranks:
             self.copy_from_main_(tensor.to(self.device).contiguous())
         return value
 
+    def gather(self, value: T) -> list[T]:
+        """Return every rank's `value`, which should be small, in the order of the ranks."""
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
     def on_main(self, work: Callable[[], T]) -> T:
         """The first rank does the work, and all get its result, or raise its UserError."""
         outcome: Any = None
@@ -134,33 +153,75 @@ def average_in_rank_order(_state: None, bucket: dist.GradBucket) -> torch.future
 
 @contextmanager
 def join_ranks(device_type: str) -> Iterator[Ranks]:
-    """Join the job that torchrun describes in the environment. Without one, this process is alone."""
-    device = choose_device(device_type, int(os.environ.get("LOCAL_RANK", 0)))
-    world_size = int(os.environ.get("WORLD_SIZE", 1))
-    on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
-    if device.type == "cuda" and on_this_node < torch.cuda.device_count():
-        log.warning(
-            "This run uses %d of the node's %d GPUs. To use them all, start it with "
-            "`torchrun --nproc-per-node gpu`.",
-            on_this_node,
-            torch.cuda.device_count(),
-        )
-    if world_size == 1:
+    """Join the job that torchrun or srun describes in the environment. Without one, this process is alone."""
+    placement = read_placement()
+    device = _choose_own_device(device_type, placement)
+    if placement.world_size == 1:
         yield Ranks(device)
         return
+    store = _connect(placement, device)
     try:
-        if device.type == "cuda":
-            dist.init_process_group("cpu:gloo,cuda:nccl", device_id=device)
+        yield Ranks(device, placement.rank, placement.world_size)
+    except Stopped:
+        # SLURM may kill every task when one exits, and the first rank may still be writing its checkpoint.
+        with suppress(RuntimeError):  # it has gone already, or does not answer
+            if store and placement.rank == 0:
+                store.set("saved", "")
+            elif store:
+                store.wait(["saved"], _TIME_TO_SAVE)
+        raise
+    # Not after an error: the other ranks are then inside a collective, and the launcher stops them.
+    dist.destroy_process_group()
+
+
+def _choose_own_device(device_type: str, placement: Placement) -> torch.device:
+    gpus = torch.cuda.device_count()
+    # srun may show a task only the GPUs that are bound to it.
+    bound = placement.by_srun and gpus > 0
+    device = choose_device(device_type, placement.local_rank % gpus if bound else placement.local_rank)
+    if device.type == "cuda" and placement.local_world_size < gpus:
+        log.warning(
+            "This run uses %d of the node's %d GPUs. To use them all, start it with `%s`.",
+            placement.local_world_size,
+            gpus,
+            f"srun --ntasks-per-node {gpus}" if placement.by_srun else "torchrun --nproc-per-node gpu",
+        )
+    return device
+
+
+def _connect(placement: Placement, device: torch.device) -> dist.Store | None:
+    """Make the process group. Return the store through which srun's tasks met; torchrun has its own."""
+    on_gpu, store = device.type == "cuda", None
+    try:
+        if placement.by_srun:
+            # The prefix keeps apart the runs of one program, and jobs that were given the same port.
+            store = dist.PrefixStore(f"{srun_step()}/{next(_joins)}", _srun_store(placement))
         else:
-            dist.init_process_group("gloo")
+            require_rendezvous_variables(placement.world_size)
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
+            store=store,
+            rank=placement.rank,
+            world_size=placement.world_size,
+            device_id=device if on_gpu else None,
+        )
     except RuntimeError as error:
+        if "NCCL" in str(error):  # which gives its cause last
+            raise UserError(f"{error}\nNCCL cannot start. Does each rank have a GPU of its own?") from error
         raise UserError(
             f"The ranks cannot reach each other: {str(error).splitlines()[0]}\nIf a node's own name resolves "
-            "to its loopback address, set GLOO_SOCKET_IFNAME to its network interface, such as eth0."
+            "to its loopback address, set GLOO_SOCKET_IFNAME to its network interface, such as eth0. "
+            "If the port is in use, choose another with MASTER_PORT."
         ) from error
-    yield Ranks(device, dist.get_rank(), dist.get_world_size())
-    # Not after an error: the other ranks are then inside a collective, and torchrun stops them.
-    dist.destroy_process_group()
+    return store
+
+
+@cache
+def _srun_store(placement: Placement) -> dist.Store:
+    """It lasts as long as the process, or a task's next run could connect to one that is about to close."""
+    host, port = srun_address()
+    log.info("Waiting at %s:%d for the %d tasks of srun.", host, port, placement.world_size)
+    return dist.TCPStore(host, port, placement.world_size, placement.rank == 0, _TIME_TO_JOIN)
 
 
 def choose_device(device_type: str, local_rank: int = 0) -> torch.device:
@@ -169,7 +230,7 @@ def choose_device(device_type: str, local_rank: int = 0) -> torch.device:
     if local_rank >= torch.cuda.device_count():
         raise UserError(
             f"Process {local_rank + 1} of this node needs a GPU, and PyTorch sees "
-            f"{torch.cuda.device_count()}. Lower --nproc-per-node, or use the device cpu."
+            f"{torch.cuda.device_count()}. Start fewer processes, or use the device cpu."
         )
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)

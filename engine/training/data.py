@@ -14,6 +14,7 @@ from cpns.configs.components import components
 from cpns.configs.errors import UserError
 from cpns.configs.schema import Config
 from cpns.engine.runtime.choices import augment_backend, steps_ahead
+from cpns.engine.runtime.launcher import read_placement
 from cpns.engine.runtime.ranks import Ranks
 from cpns.engine.runtime.runtime import Runtime
 from cpns.engine.runtime.self_check import check_dali, check_fast_paths
@@ -91,7 +92,7 @@ def open_checked_loader(name: str, config: Config, runtime: Runtime, images: Ima
 def make_loader(name: str, config: Config, ranks: Ranks, augment_kernel: str | None = None) -> Loader:
     workers = config.data.workers
     if workers is None:
-        workers = min(8, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        workers = min(8, (os.cpu_count() or 1) // read_placement().local_world_size)
     # The last batch of an epoch may have taken in a short tail.
     largest_part = (
         -(-(config.train.batch_size + config.train.min_tail) // ranks.world_size) + MIN_IMAGES_PER_RANK

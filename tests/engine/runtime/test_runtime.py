@@ -65,10 +65,16 @@ def test_a_run_that_leaves_gpus_unused_says_how_to_use_them(monkeypatch, caplog,
 
 
 def test_ranks_that_cannot_connect_are_told_of_the_network_interface(monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise RuntimeError("Gloo connectFullMesh failed with Connection refused\nframe #0")
 
-    monkeypatch.setenv("WORLD_SIZE", "2")
+    for name, value in {
+        "WORLD_SIZE": "2",
+        "RANK": "0",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": "1",
+    }.items():
+        monkeypatch.setenv(name, value)
     monkeypatch.setattr(torch.distributed, "init_process_group", refuse)
     with pytest.raises(UserError, match=r"Connection refused\n.*GLOO_SOCKET_IFNAME"), join_ranks("cpu"):
         pass
