@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from cpns.configs.errors import UserError
+from cpns.engine.runtime.launcher import read_placement
 from cpns.engine.runtime.long_work import run_long_work
 from cpns.engine.runtime.ranks import Ranks
 from cpns.pipelines.archives import ArchivePaths
@@ -31,7 +32,7 @@ def load_on_ranks(load: Callable[[], Dataset], root: Path, ranks: Ranks) -> Data
         return own
 
     # A node's first rank goes ahead, so that the others find an archive's index in the cache.
-    leads = int(os.environ.get("LOCAL_RANK", 0)) == 0
+    leads = read_placement().local_rank == 0
     ahead = run_long_work(ranks, load_own, on_this_rank=not is_shared and leads)
     behind = run_long_work(ranks, load_own, on_this_rank=not is_shared and not leads)
     return ahead or behind or first

@@ -11,11 +11,11 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
 from cpns.configs.errors import UserError
 from cpns.pipelines.archives import Archive, ArchivePaths, archive_signature
 from cpns.pipelines.datasets.tar_scan import TarIndex, scan_archive
+from cpns.pipelines.locking import locked
 
 log = logging.getLogger(__name__)
 _VERSION = 1
@@ -45,9 +45,9 @@ def _cached_index(archive: Archive, modified: int) -> TarIndex:
         return stored
     with ExitStack() as stack:
         # The lock only saves work when jobs start together, and `_write` reports a folder that is read-only.
-        with suppress(OSError, NotImplementedError):
+        with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(file.with_suffix(".lock")))
+            stack.enter_context(locked(file.with_suffix(".lock")))
         stored, times = _read(file)
         if stored and modified in times:
             return stored
