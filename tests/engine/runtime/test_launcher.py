@@ -122,6 +122,6 @@ def test_a_task_takes_its_own_gpu(under_srun, monkeypatch, visible, index):
 
 
 def test_a_sweep_is_refused_on_several_tasks(under_srun, capsys):
-    under_srun(MASTER_ADDR="127.0.0.1")
+    under_srun(MASTER_ADDR="127.0.0.1", SLURM_PROCID=0)  # another rank would leave the log silenced
     assert cli.main(["train", "--multirun", "+exp=demo", "seed=1,2"]) == 1
     assert "without torchrun or srun" in capsys.readouterr().err
