@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from cpns.configs.schema import Schedule
-from cpns.engine.methods.base import Stage
+from cpns.engine.methods.base import Method, Stage
 from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.probe import ALONE, trained_modules
 from cpns.engine.models.backbones import Extractor
@@ -76,7 +76,7 @@ class PartCounter:
         """Count one image's pass through each of these fixed extractors."""
         return sum(map(self._fixed, extractors))
 
-    def step(self, method: nn.Module, stage: Stage, task: Task, banked: bool) -> Callable[[int], int]:
+    def step(self, method: Method, stage: Stage, task: Task, banked: bool) -> Callable[[int], int]:
         """Return a step's count as a function of the images in its batch."""
         modules = trained_modules(stage)
         fixed = stage.views * self.image(*([] if banked else stage.frozen), *stage.teachers)
@@ -84,10 +84,12 @@ class PartCounter:
         update = sum(self._update(each, group.schedule) for group in stage.groups for each in group.modules)
         method.eval().requires_grad_(False)
         modules.train().requires_grad_(True)
-        loss = extrapolate(lambda images: self._loss(stage, task, images, trained))
+        loss = extrapolate(lambda images: self._loss(method, stage, task, images, trained))
         return lambda images: images * fixed + loss(images) + update
 
-    def _loss(self, stage: Stage, task: Task, images: int, trained: dict[Extractor, _Trained]) -> int:
+    def _loss(
+        self, method: Method, stage: Stage, task: Task, images: int, trained: dict[Extractor, _Trained]
+    ) -> int:
         """Count the loss and its gradient. Random maps stand in for the extractors' outputs."""
         rows, stand_ins = stage.views * images, []
 
@@ -99,7 +101,7 @@ class PartCounter:
             return feature_map.clone()
 
         labels = task.num_old + torch.arange(images) % task.num_new
-        if task.num_old and stage.data != "new":
+        if task.num_old and (stage.data == "seen" or (method.keeps_exemplars and stage.data != "new")):
             labels[::2] %= task.num_old
         frozen, teachers = (
             [torch.rand(rows, each.width) for each in fixed] for fixed in (stage.frozen, stage.teachers)

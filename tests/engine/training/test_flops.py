@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from cpns.configs.compose import load_config
 from cpns.engine import api
 from cpns.engine.methods.single import Finetune
+from cpns.engine.models.backbones import Extractor
 from cpns.engine.models.ridge import Ridge
 from cpns.engine.storage.run_folder import RunFolder
 from cpns.engine.training.data import make_scenario
@@ -36,7 +37,7 @@ from support import (
 # The count leaves out the padding of an evaluation batch, and the extra pass after a stage under 20 steps.
 PLAIN = ("runtime=plain", "eval.batch_size=1", "train.max_steps=21", "data.validation=0.1")
 BANK = ("bank.views=2", "bank.renew_every=1", "train.first.optimizer=muon", "train.later.optimizer=muon")
-QUICK = {("der", "cpns"): BANK, ("foster", "none"): ()}
+QUICK = [("der", "none"), ("lwf", "none")]
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +60,7 @@ def uncounted(monkeypatch):
 def test_the_count_is_what_pytorch_counts_in_a_whole_plain_run(
     tmp_path, monkeypatch, pictures, method, plugin
 ):
-    settings = (f"method={method}", f"plugin={plugin}", *QUICK.get((method, plugin), ()), *pictures, *PLAIN)
+    settings = (f"method={method}", f"plugin={plugin}", *(BANK if method == "der" else ()), *pictures, *PLAIN)
     config = tiny_config(*settings, "train.min_steps=21")
     counted = sum(sum(task.parts.values()) for task in count_run(config, make_scenario(config)).values())
     uncounted(monkeypatch)
@@ -89,8 +90,6 @@ def test_ders_published_run_by_hand():
 
 
 def test_attention_is_counted_on_a_cpu():
-    from cpns.engine.models.backbones import Extractor
-
     width, tokens = 16, 12  # the 3 × 4 rows of an image
 
     class Attending(torch.nn.Module):
