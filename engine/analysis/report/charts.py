@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 from numpy.typing import NDArray
 
 from cpns.engine.analysis.names import shorten
-from cpns.engine.analysis.report.labels import method_title
+from cpns.engine.analysis.report.labels import method_title, title
+from cpns.engine.analysis.report.published import Peer, benchmark_of, peers_of
 from cpns.engine.analysis.report.rows import Row, Spread, group_by, mean_and_deviation, row_numbers
 from cpns.engine.analysis.report.sweeps import Sweep
 from cpns.engine.analysis.table import printable
@@ -94,6 +95,58 @@ def accuracy_against_time(rows: Sequence[Row]) -> Figure:
     axes.margins(0.08)
     figure.legend(loc="outside right upper", fontsize=8)
     return figure
+
+
+def accuracy_against_arithmetic(rows: Sequence[Row]) -> Iterator[Figure]:
+    """Draw a figure for each benchmark, of its counted rows beside the published results."""
+    counted = [row for row in rows if row.spread("pflop")]
+    for group in group_by(counted, lambda row: (benchmark_of(row.first.settings), row.first.classes_seen)):
+        yield _arithmetic(group, peers_of(group[0].first))
+
+
+def _arithmetic(rows: Sequence[Row], peers: Sequence[Peer]) -> Figure:
+    labels = [wrap(row.title, 75) for row in rows]
+    figure = Figure((WIDTH, 3.9 + 0.1 * sum(label.count("\n") + 1 for label in labels)))
+    panels = figure.subplots(1, 2, sharex=True)
+    for axes, field in zip(panels, ("avg", "last"), strict=True):
+        for row, label in zip(rows, labels, strict=True):
+            points = [(run.results["pflop"], run.results[field]) for run in row.runs]
+            (pflop, accuracy), deviation = mean_and_deviation(points)
+            colour, marker = _look(row)
+            if deviation is not None:
+                axes.errorbar(pflop, accuracy, deviation[1], color=colour, alpha=0.4, lw=1)
+            axes.plot(pflop, accuracy, marker, color=colour, markersize=7, label=label, zorder=3)
+            axes.annotate(str(row.number), (pflop, accuracy), (6, 3), textcoords="offset points", fontsize=8)
+        _draw_peers(axes, [peer for peer in peers if field in peer.figures], field)
+        axes.set(xscale="log", xlabel="Arithmetic of the whole run (PFLOP)", ylabel=f"{field.title()} (%)")
+        axes.margins(0.18, 0.1)
+    low, high = panels[0].get_xlim()
+    panels[0].set_xlim(min(low, high / 4), max(high, low * 4))  # wide enough for a few ticks
+    panels[0].xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
+    panels[0].xaxis.set_major_formatter("{x:g}")
+    panels[0].xaxis.set_minor_formatter(NullFormatter())
+    first = rows[0].first
+    tasks = f"{len(first.classes_seen)} task{'s' * (len(first.classes_seen) > 1)}"
+    pretraining = "; pretraining is not counted" if first.settings["model.pretrained"] else ""
+    figure.suptitle(
+        f"{printable(first.dataset)}, {tasks}, {first.results['evaluated_on']} images{pretraining}"
+    )
+    figure.legend(*panels[1].get_legend_handles_labels(), loc="outside lower center", ncols=2, fontsize=8)
+    return figure
+
+
+def _draw_peers(axes: Axes, peers: Sequence[Peer], field: str) -> None:
+    if not peers:
+        return
+    points = [(peer.pflop, peer.figures[field]) for peer in peers]
+    label = "Published accuracy, at the arithmetic of our preset"
+    axes.plot(*zip(*points, strict=True), "o", color="0.35", fillstyle="none", markersize=7, label=label)
+    for peer, point in zip(peers, points, strict=True):
+        names = (peer.settings["method.name"], peer.settings["plugin.name"])
+        name = " + ".join(title(name) for name in names if name != "none")
+        axes.annotate(
+            name, point, (-7, 0), textcoords="offset points", ha="right", va="center", size=8, c="0.35"
+        )
 
 
 def sweep_chart(sweep: Sweep) -> Figure:

@@ -56,7 +56,10 @@ def _draw(rows: Sequence[Row]) -> Iterator[tuple[str, str, str, "Figure"]]:
 
     for number, figure in enumerate(charts.accuracy_curves(rows), 1):
         yield "accuracy", f"accuracy-{number}", "Accuracy after each task", figure
-    if finished := [row for row in rows if row.finished]:
+    finished = [row for row in rows if row.finished]
+    for number, figure in enumerate(charts.accuracy_against_arithmetic(finished), 1):
+        yield "arithmetic", f"arithmetic-{number}", "Accuracy against arithmetic", figure
+    if finished:
         yield "time", "time", "Avg against training time", charts.accuracy_against_time(finished)
     for number, sweep in enumerate(find_sweeps(rows), 1):
         yield "sweeps", f"sweep-{number}", f"Avg and Last over {sweep.setting}", charts.sweep_chart(sweep)

@@ -24,12 +24,45 @@ class Published:
     figures: dict[str, float]  # by the field of results.json that each stands beside
 
 
+@dataclass(frozen=True)
+class Peer:
+    """A published result, with the arithmetic of our preset of its recipe."""
+
+    settings: dict[str, Any]
+    figures: dict[str, float]
+    pflop: float
+
+
+def benchmark_of(settings: dict[str, Any]) -> list[Any]:
+    """Return what two results must share to be compared by their arithmetic, which leaves out pretraining."""
+    base, increment = settings["scenario.base"], settings["scenario.increment"]
+    keys = ("data.dataset", "data.validation", "model.pretrained")
+    return [base or increment, increment, *(settings[key] for key in keys)]
+
+
+def peers_of(run: Run) -> list[Peer]:
+    """Return the published results on the benchmark that the run has completed."""
+    table = published_table()
+    peers = [
+        Peer(preset_settings(name), dict(zip(source["fields"], figures, strict=True)), table["pflop"][name])
+        for source in table["sources"]
+        for name, figures in source["figures"].items()
+        if name in table["pflop"] and _has_every_class(run)
+    ]
+    return [peer for peer in peers if benchmark_of(peer.settings) == benchmark_of(run.settings)]
+
+
+def _has_every_class(run: Run) -> bool:
+    classes = published_table()["classes"].get(run.settings["data.dataset"])
+    return run.results["finished"] and len(run.results["classes"]) == classes
+
+
 def published_for(run: Run) -> Published | None:
     """Only for a run that has followed a paper's recipe in all but the seed, up to the last class."""
-    table, dataset = published_table(), run.settings["data.dataset"]
-    if not run.results["finished"] or len(run.results["classes"]) != table["classes"].get(dataset):
+    if not _has_every_class(run):
         return None
-    for source in table["sources"]:
+    dataset = run.settings["data.dataset"]
+    for source in published_table()["sources"]:
         for arguments, figures in source["figures"].items():
             if arguments.split()[0] != _preset_name(dataset, run):
                 continue

@@ -1,12 +1,36 @@
 # Published figures, in percent. A key holds the arguments of `cpns train +exp=` that give the figure's recipe.
 classes: {cifar100: 100, imagenet100: 100, imagenet1k: 1000, cub200: 200}
+# Not published: what `cpns train --plan` counts for our preset of the recipe. A test keeps these true.
+pflop:
+  cifar100_der split=10-10: 98.74
+  cifar100_der_cpns split=10-10: 140.0
+  cifar100_foster split=10-10: 11.96
+  cifar100_foster_cpns split=10-10: 14.49
+  cifar100_tagfex split=10-10: 301.3
+  cifar100_tagfex_cpns split=10-10: 425.0
+  cifar100_simplecil: 2.108
+  cifar100_ncm: 2.108
+  cifar100_ridge: 2.108
+  cifar100_ranpac: 2.108
 sources:
+  # The CPNS paper's Last of 64.35 is that of the pruned model.
+  - credit: the erratum of DyTox (Douillard et al., CVPR 2022), for DER without pruning
+    fields: [last, avg]
+    figures:
+      cifar100_der split=10-10: [65.22, 75.36]
+
+  - credit: >-
+      the CPNS paper (arXiv 2603.09145v1). FOSTER's own README gives an Avg of 73.10 for 10-10, and 71.08 for 50-10
+    fields: [last, avg]
+    figures:
+      cifar100_foster split=10-10: [62.20, 74.49]
+      cifar100_foster split=50-10: [59.80, 67.54]
+
   - credit: >-
       Zhang, Chu and Li, Causally Sufficient and Necessary Feature Expansion for Class-Incremental Learning
       (arXiv 2603.09145v1), Tables 1, 2 and 7
     fields: [last, avg]
     figures:
-      cifar100_der split=10-10: [64.35, 75.36]
       cifar100_der split=50-10: [65.27, 72.60]
       imagenet100_der split=10-10: [66.71, 77.18]
       imagenet100_der split=50-10: [71.08, 77.71]
@@ -27,8 +51,6 @@ sources:
       cifar100_der_cpns split=10-10 plugin.distance=wasserstein: [65.80, 76.55]
       cifar100_der_cpns split=50-10 plugin.distance=wasserstein: [66.52, 73.80]
 
-      cifar100_foster split=10-10: [62.20, 74.49]
-      cifar100_foster split=50-10: [59.80, 67.54]
       imagenet100_foster split=10-10: [65.68, 76.74]
       imagenet100_foster split=50-10: [71.60, 77.37]
       imagenet1k_foster split=100-100: [59.03, 67.18]

@@ -25,6 +25,7 @@ def results_table(rows: Sequence[Row], notes: Sequence[str]) -> Table:
         for field, name in _METRICS.items():
             record |= {name: measured(row, field), f"Published {name}": figures.get(field)}
         record |= {name: _mean(row, *field) for name, field in _SIZES.items()}
+        record["PFLOP"] = _mean(row, "pflop", 1)
         records.append(record | {"Minutes": measured(row, "seconds", unit=60)})
     return Table("results", "Results", records, notes)
 

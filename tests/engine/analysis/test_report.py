@@ -74,6 +74,30 @@ def test_figures_hold_the_means_and_keep_names_as_text(write_run, tmp_path):
     assert re.search(r">\$x\$ +1</text>", svg)
 
 
+def test_arithmetic_is_drawn_for_each_benchmark_beside_its_published_results(write_run, tmp_path):
+    runs = tmp_path / "runs"
+    for seed, last in ((1, 60), (2, 70)):
+        write_run(runs / f"a{seed}", "cifar100_best", accuracy=[last] * 10, pflop=2, settings={"seed": seed})
+    write_run(runs / "b", "cifar100_ranpac", accuracy=[88] * 10, pflop=2.2)
+    write_run(runs / "c-shorter", pflop=1)
+    write_run(runs / "d-of-an-earlier-release", accuracy=[50] * 10)
+    with output.figure_style():
+        scratch, pretrained, shorter = charts.accuracy_against_arithmetic(make_rows(read_runs([runs])))
+
+    def points(axes):
+        return [tuple(xy) for line in axes.lines if line.get_marker() != "None" for xy in line.get_xydata()]
+
+    avg, last = map(points, scratch.axes)
+    assert (avg[0], len(avg), scratch.axes[0].get_xscale()) == ((2, 65), 7, "log")
+    assert (98.74, 75.36) in avg and (98.74, 65.22) in last
+    assert [y for _, y in points(pretrained.axes[1])] == [88, 83.4, 87.0, 89.0]
+    assert points(shorter.axes[0]) == [(1, 70)]
+    report.main([str(runs), "--out", str(tmp_path / "out")])
+    with (tmp_path / "out/tables/results.csv").open(encoding="utf-8") as file:
+        assert [line["PFLOP"] for line in csv.DictReader(file)] == ["2.0", "2.2", "1.0", ""]
+    assert (tmp_path / "out/figures/arithmetic-3.png").exists()
+
+
 def test_diagnostics_join_the_stages_and_drop_what_an_interrupted_attempt_logged(tmp_path):
     attempts = {
         1: [("train/cpns_intra_risk", 1, 5), ("accuracy/head", 50, 5), ("intra/cpns_intra_risk", 9, 8)],

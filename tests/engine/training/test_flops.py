@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cpns.configs.compose import load_config
 from cpns.engine import api
+from cpns.engine.analysis.report.published import published_table
 from cpns.engine.methods.single import Finetune
 from cpns.engine.models.backbones import Extractor
 from cpns.engine.models.ridge import Ridge
@@ -71,6 +72,23 @@ def test_the_count_is_what_pytorch_counts_in_a_whole_plain_run(
     assert counted == pytest.approx(counter.get_total_flops(), rel=tolerance)
 
 
+def count_on_cifar100(arguments):
+    config = load_config(f"+exp={arguments}".split())
+    train_set, test_set = (
+        ImageSet(np.arange(100).repeat(each), pixels=np.zeros((100 * each, 1, 1, 3), np.uint8))
+        for each in (500, 100)
+    )
+    tasks = split_into_tasks(100, config.scenario.base, config.scenario.increment)
+    return count_run(config, Scenario(list(map(str, range(100))), tasks, train_set, test_set))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("arguments", "pflop"), published_table()["pflop"].items())
+def test_the_report_has_the_published_recipes_true_counts(arguments, pflop):
+    counted = sum(sum(task.parts.values()) for task in count_on_cifar100(arguments).values())
+    assert counted / 1e15 == pytest.approx(pflop, rel=1e-3)
+
+
 def test_ders_published_run_by_hand():
     """ResNet-18 at 32 pixels. Training takes three passes, less the first layer's gradient of the image."""
     stem = 2 * 32**2 * 3 * 64 * 9
@@ -79,12 +97,7 @@ def test_ders_published_run_by_hand():
     steps = 200 * 5000 * (3 * image - stem)
     for old in range(1, 10):
         steps += 170 * (5000 + 2000 // (10 * old) * 10 * old) * (3 * image - stem + old * image)
-    train_set, test_set = (
-        ImageSet(np.arange(100).repeat(each), pixels=np.zeros((100 * each, 1, 1, 3), np.uint8))
-        for each in (500, 100)
-    )
-    scenario = Scenario(list(map(str, range(100))), split_into_tasks(100, None, 10), train_set, test_set)
-    counted = count_run(load_config(["+exp=cifar100_der"]), scenario)
+    counted = count_on_cifar100("cifar100_der")
     assert counted[9].image == pytest.approx(10 * image)
     assert sum(task.parts["steps"] for task in counted.values()) == pytest.approx(steps, rel=5e-4)  # heads
 
