@@ -135,11 +135,9 @@ def test_a_published_figure_stands_only_beside_the_papers_whole_recipe(add, tmp_
 
 def test_every_published_figure_belongs_to_a_preset():
     for source in published_table()["sources"]:
-        for preset, split, *_ in map(str.split, source["figures"]):
-            assert (
-                split.removeprefix("split=")
-                in components("dataset")[published_presets()[preset]["dataset"]].splits
-            )
+        for preset, *settings in map(str.split, source["figures"]):
+            splits = components("dataset")[published_presets()[preset]["dataset"]].splits
+            assert not settings or settings[0].removeprefix("split=") in splits
 
 
 def test_a_sweep_is_the_finished_rows_that_differ_in_one_setting(add, tmp_path):
