@@ -29,7 +29,7 @@ from cpns.engine.training.monitor import Monitor
 from cpns.engine.training.stage_loop import run_stage
 from cpns.engine.training.step import TrainStep
 from cpns.pipelines.index import ImageSet, PackedPaths
-from cpns.pipelines.plan import StagePlan
+from cpns.pipelines.sampler import StageSampler
 from photos import photos
 from workloads import stage_workload
 
@@ -90,7 +90,7 @@ def test_host_share_of_a_step(benchmark, ranks, tmp_path, stage_index):
     step.meter.add({f"term {number}": torch.zeros(()) for number in range(8)}, {})
     ids = np.random.default_rng(0).choice(IMAGES, TASK_IMAGES, replace=False)
     sizes = {"epochs": ROUNDS + 2, "views": stage.views, "batch_size": size, "ranks": RANKS}
-    plan = StagePlan(ids, seed=config.seed, task=9, stage=stage_index, **sizes)
+    plan = StageSampler(ids, seed=config.seed, task=9, stage=stage_index, **sizes)
     with ExitStack() as stack:
         loader = stack.enter_context(closing(make_loader("dali", config, ranks)))
         saver = stack.enter_context(closing(Saver(print, config.run.save_every, ranks, StopSignals())))

@@ -9,7 +9,7 @@ import pytest
 from cpns.engine.runtime.ranks import Ranks
 from cpns.engine.training.data import make_loader
 from cpns.pipelines.index import ImageSet
-from cpns.pipelines.plan import Request, draw_view_seeds
+from cpns.pipelines.sampler import Request, draw_view_seeds
 from photos import photos
 from workloads import DEVICE, configure
 

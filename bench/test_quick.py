@@ -12,7 +12,7 @@ from cpns.engine.runtime.choices import resolve_runtime
 from cpns.engine.runtime.ranks import Ranks
 from cpns.engine.training.data import make_loader
 from cpns.pipelines.index import ImageSet
-from cpns.pipelines.plan import Request
+from cpns.pipelines.sampler import Request
 from workloads import DEVICE, ON_GPU, stage_workload
 
 # The recipe that `cifar100_quick` was tuned from.

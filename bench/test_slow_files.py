@@ -13,7 +13,7 @@ from cpns.engine.runtime.ranks import Ranks
 from cpns.engine.training.data import make_loader
 from cpns.engine.training.run import run
 from cpns.pipelines.index import ImageSet
-from cpns.pipelines.plan import Request, draw_view_seeds
+from cpns.pipelines.sampler import Request, draw_view_seeds
 from photos import imagenet_tree, photos
 from workloads import DEVICE
 

@@ -20,7 +20,7 @@ from cpns.kernels.augment.api import augment
 from cpns.pipelines.augment.draws import draw_params
 from cpns.pipelines.augment.policy import make_policy
 from cpns.pipelines.index import ImageSet
-from cpns.pipelines.plan import StagePlan
+from cpns.pipelines.sampler import StageSampler
 from photos import photos
 from workloads import CLASSES, DEVICE, ON_GPU, configure, stage_workload
 
@@ -53,7 +53,7 @@ def measure_stage(measure, config, runtime, task, stage_index, scratch, steps, p
         "ranks": runtime.ranks.world_size,
     }
     plan, steps = (
-        StagePlan(np.arange(len(images)), seed=1, task=0, stage=0, epochs=100, **sizes),
+        StageSampler(np.arange(len(images)), seed=1, task=0, stage=0, epochs=100, **sizes),
         steps if ON_GPU else 2,
     )
     monitor = Mock(after_step=lambda *_: None)

@@ -20,8 +20,8 @@ from PIL import Image
 
 from cpns.engine.storage.fingerprint import match_images
 from cpns.pipelines.datasets.base import load_dataset
+from cpns.pipelines.scan import scan_images
 from cpns.pipelines.scenario import build_scenario, class_order, split_into_tasks
-from cpns.pipelines.survey import take_survey
 
 SIZES = (130_000, 1_300_000)
 
@@ -58,7 +58,7 @@ def start_up(root):
 
     scenario = replace(cut_into_tasks(), train=dataset.train, test=dataset.test)
     survey_start = time.process_time()
-    marks = take_survey(scenario, own_images=True).marks
+    marks = scan_images(scenario, own_images=True).records
     surveyed = time.process_time()
     match_images(marks, marks, len(dataset.class_names), set())
     for images in scenario.splits.values():

@@ -10,7 +10,7 @@ from torch import nn
 from cpns.engine.methods import build
 from cpns.engine.models.backbones import ConvNorm, Extractor, build_extractor
 from cpns.engine.runtime.compiled import CompiledForward
-from cpns.engine.training.feed import to_device
+from cpns.engine.training.prefetch import to_device
 from workloads import (
     BATCH,
     CLASSES,

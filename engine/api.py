@@ -13,7 +13,7 @@ from cpns.configs.errors import UserError
 from cpns.engine.inference import editing, scoring
 from cpns.engine.inference import export as exporting
 from cpns.engine.inference.predict import predictions
-from cpns.engine.runtime.process import leaving_no_trace
+from cpns.engine.runtime.process import preserve_global_state
 from cpns.engine.starting.checking import SMALL_RUN, check_method
 from cpns.engine.starting.extension import extend, extension_config
 from cpns.engine.starting.launch import resume_run, start_run
@@ -26,19 +26,19 @@ def _path(path: _Path) -> Path:
     return Path(os.path.expanduser(path))
 
 
-@leaving_no_trace()
+@preserve_global_state()
 def train(*settings: str, config_dir: _Path | None = None) -> dict[str, Any]:
     """Returns the contents of `results.json`."""
     return start_run(load_config(settings, _path(config_dir) if config_dir else None))
 
 
-@leaving_no_trace()
+@preserve_global_state()
 def resume(run: _Path, *settings: str) -> dict[str, Any]:
     """Returns the contents of `results.json`."""
     return resume_run(_path(run), settings)
 
 
-@leaving_no_trace()
+@preserve_global_state()
 def add(run: _Path, data: _Path, out: _Path, *settings: str) -> dict[str, Any]:
     """Returns the contents of the new `results.json`, and under `held_out` each task's test images.
 
@@ -47,7 +47,7 @@ def add(run: _Path, data: _Path, out: _Path, *settings: str) -> dict[str, Any]:
     return extend(*extension_config(_path(run), _path(data), _path(out), settings))
 
 
-@leaving_no_trace()
+@preserve_global_state()
 def edit(
     run: _Path, out: _Path, *, remove: str | Iterable[str] = (), rename: Mapping[str, str] | None = None
 ) -> dict[str, Any]:
@@ -57,7 +57,7 @@ def edit(
     )
 
 
-@leaving_no_trace()
+@preserve_global_state()
 def evaluate(
     run: _Path, data: _Path | None = None, *settings: str, task: int | None = None, rule: str | None = None
 ) -> dict[str, Any]:
@@ -65,7 +65,7 @@ def evaluate(
     return scoring.evaluate(_path(run), _path(data) if data else None, task, rule, settings)
 
 
-@leaving_no_trace()
+@preserve_global_state()
 def predict(
     run: _Path,
     images: _Path | Iterable[_Path],
@@ -81,7 +81,7 @@ def predict(
     return list(predictions(_path(run), list(map(_path, paths)), task, top, batch_size, device, reject))
 
 
-@leaving_no_trace()
+@preserve_global_state()
 def export(
     run: _Path, out: _Path, *, task: int | None = None, self_contained: bool = False
 ) -> dict[str, Any]:
@@ -90,7 +90,7 @@ def export(
     return {"classes": classes, "difference": difference}
 
 
-@leaving_no_trace()
+@preserve_global_state()
 def check(*settings: str, config_dir: _Path | None = None) -> list[str]:
     """What is wrong with the method and the plug-in that the settings name. Empty if nothing is."""
     return check_method(load_config([*settings, *SMALL_RUN], _path(config_dir) if config_dir else None))

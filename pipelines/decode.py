@@ -50,7 +50,7 @@ class UnreadableImages(UserError):
 
 
 @contextmanager
-def our_pillow_limits() -> Iterator[None]:
+def pillow_limits() -> Iterator[None]:
     """For as long as a command runs. Pillow has them only for a whole process, which may be somebody else's.
 
     Its own refuse a phone's largest photos and an editor's long XMP, and it warns of every odd EXIF block.
@@ -96,7 +96,7 @@ def read_file(path: str) -> bytes:
 
 
 @contextmanager
-def naming_faults(path: str) -> Iterator[None]:
+def reporting_unreadable(path: str) -> Iterator[None]:
     """Turn whatever Pillow raises into a UserError that names the file."""
     try:
         yield
@@ -113,13 +113,13 @@ def naming_faults(path: str) -> Iterator[None]:
 @contextmanager
 def open_picture(path: str) -> Iterator[Image.Image]:
     """`Image.open` for a file on disk or in an archive. Faults in the block become UserErrors."""
-    with naming_faults(path), open_file(path) as file, Image.open(file) as picture:
+    with reporting_unreadable(path), open_file(path) as file, Image.open(file) as picture:
         picture.filename = path  # a model's `preprocess` names the file by it
         yield picture
 
 
 def require_supported(picture: Image.Image) -> None:
-    """Judge a picture by its header alone. For use under `naming_faults`."""
+    """Judge a picture by its header alone. For use under `reporting_unreadable`."""
     if picture.width * picture.height > MAX_PIXELS:
         raise Image.DecompressionBombError
     if picture.mode == "F":  # `convert` would turn the usual range, 0 to 1, black
@@ -131,7 +131,7 @@ def decode(encoded: bytes, path: str, conversion: Conversion) -> Image.Image:
     refuse_foreign(path)
     if not encoded:
         refuse_image(path, "the file is empty")
-    with naming_faults(path):
+    with reporting_unreadable(path):
         return rgb_picture(Image.open(io.BytesIO(encoded)), conversion)
 
 

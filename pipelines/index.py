@@ -34,7 +34,7 @@ def rows_by_label(labels: NDArray[np.integer]) -> dict[int, NDArray[np.intp]]:
     return dict(zip(occurring.tolist(), np.split(rows, starts)[1:], strict=True))
 
 
-def name_some(names: Sequence[str], shown: int = 3) -> str:
+def name_list(names: Sequence[str], shown: int = 3) -> str:
     rest = f" and {len(names) - shown} more" if len(names) > shown else ""
     return ", ".join(names[:shown]) + rest
 

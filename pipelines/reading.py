@@ -16,7 +16,7 @@ READERS = 64  # at 20 ms a file that is 3,200 files a second, twice what one ran
 decoding = BoundedSemaphore(min(8, os.cpu_count() or 1))
 
 
-def in_threads(read: Callable[[Item], Result], items: Iterable[Item], each: int = 1) -> Iterator[Result]:
+def thread_map(read: Callable[[Item], Result], items: Iterable[Item], each: int = 1) -> Iterator[Result]:
     """`map`, with a bounded number of results waiting. A thread takes `each` items at a time."""
     remaining, pool = iter(items), ThreadPoolExecutor(READERS, "cpns-read")
     ahead: deque[Future[list[Result]]] = deque()

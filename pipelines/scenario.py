@@ -12,8 +12,8 @@ import yaml
 from numpy.typing import NDArray
 
 from cpns.configs.errors import UserError
-from cpns.pipelines.index import Conversion, Dataset, Fit, ImageSet, name_some, nfc
-from cpns.pipelines.plan import Stream, generator
+from cpns.pipelines.index import Conversion, Dataset, Fit, ImageSet, name_list, nfc
+from cpns.pipelines.sampler import Stream, generator
 
 MOST_CLASSES = 100_000
 
@@ -62,7 +62,7 @@ class Scenario:
             tested = self.counts()[1] + (np.arange(len(self.class_names)) < self.featured_classes)
         for task in self.tasks:
             if not tested[task.num_old : task.num_seen].any():
-                names = name_some(self.class_names[task.num_old : task.num_seen])
+                names = name_list(self.class_names[task.num_old : task.num_seen])
                 raise UserError(
                     f"Task {task.index + 1} ({names}) has no test image. Add some, or without a test split, "
                     "give a class 2 images or more."

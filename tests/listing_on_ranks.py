@@ -49,7 +49,7 @@ if __name__ == "__main__":
     os.environ["XDG_CACHE_HOME"] = str(folder / f"cache{os.environ['GROUP_RANK']}")
     fcntl.flock = Mock(side_effect=OSError(errno.ENOLCK, "No locks available"))
     with join_ranks("cpu") as ranks:
-        ranks.largest(0)
+        ranks.all_max(0)
         _set_pg_timeout(timedelta(seconds=TIMEOUT))
         cases = [list_on_all(root, ranks) for root in roots]
         (folder / f"rank{ranks.rank}.json").write_text(json.dumps(cases))

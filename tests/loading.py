@@ -15,7 +15,7 @@ from cpns.pipelines.augment.policy import Policy
 from cpns.pipelines.datasets.base import load_dataset
 from cpns.pipelines.index import Conversion, ImageSet
 from cpns.pipelines.loaders.choice import open_loader
-from cpns.pipelines.plan import Request
+from cpns.pipelines.sampler import Request
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 HAS_DALI = bool(importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"))

@@ -27,7 +27,7 @@ from cpns.engine.training.meter import Meter
 from cpns.engine.training.monitor import Monitor
 from cpns.engine.training.step import TrainStep
 from cpns.pipelines.datasets.base import load_dataset
-from cpns.pipelines.plan import rank_slice
+from cpns.pipelines.sampler import rank_slice
 from support import PAIRS, Recording, gradients, make_step, random_images, tiny_config, train
 
 BATCHES = {
@@ -150,7 +150,9 @@ def shared_from_main(ranks):
         ranks.on_main(Mock(side_effect=UserError("no such folder")))
     except UserError as error:
         message = str(error)
-    value = ranks.from_main({"large": large, "rest": [torch.ones(2), "text"]} if ranks.is_main else None)
+    value = ranks.broadcast_object(
+        {"large": large, "rest": [torch.ones(2), "text"]} if ranks.is_main else None
+    )
     return {"listings": load.call_count, "images": images, "error": message, "value": value}
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from cpns.engine.runtime.ranks import Ranks, join_ranks
-from cpns.pipelines.plan import rank_slice
+from cpns.pipelines.sampler import rank_slice
 from photos import imagenet_tree
 from support import (
     ROOT,

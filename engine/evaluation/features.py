@@ -13,7 +13,7 @@ from cpns.engine.models.backbones import Extractor
 from cpns.engine.runtime.runtime import Runtime
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loaders.base import Loader
-from cpns.pipelines.plan import Request
+from cpns.pipelines.sampler import Request
 
 
 class FeatureReader:

@@ -28,7 +28,7 @@ from cpns.engine.storage.kept_images import copy_images
 from cpns.engine.storage.names import refuse_a_runs_file
 from cpns.engine.storage.results import results_from
 from cpns.engine.storage.run_folder import RunFolder, finished_checkpoint
-from cpns.pipelines.index import name_some, nfc
+from cpns.pipelines.index import name_list, nfc
 from cpns.pipelines.scenario import Task
 
 
@@ -78,7 +78,7 @@ def _new_classes(
     known = list(map(nfc, classes))
     gone, renamed = set(map(nfc, remove)), {nfc(old): nfc(new) for old, new in rename.items()}
     for name in sorted({*gone, *renamed} - {*known}):
-        examples = name_some(list(map(repr, get_close_matches(name, known) or known)))
+        examples = name_list(list(map(repr, get_close_matches(name, known) or known)))
         raise UserError(f"The run has no class {name!r}. It has {examples}.")
     for name in gone & renamed.keys():
         raise UserError(f"{name!r} cannot be both removed and renamed.")

@@ -29,12 +29,12 @@ from cpns.engine.storage.record import edited_run_error
 from cpns.engine.storage.run_folder import RunFolder, finished_checkpoint
 from cpns.engine.training.data import as_the_model_reads, make_scenario, open_checked_loader
 from cpns.pipelines.augment.policy import make_policy
-from cpns.pipelines.datasets.own_images import load_folder
+from cpns.pipelines.datasets.image_folder import load_folder
 from cpns.pipelines.decode import UnreadableImages
-from cpns.pipelines.index import name_some, nfc
+from cpns.pipelines.index import name_list, nfc
 from cpns.pipelines.loaders.choice import choose_loader
+from cpns.pipelines.scan import scan_images, unreadable_files
 from cpns.pipelines.scenario import Scenario
-from cpns.pipelines.survey import take_survey, unreadable_files
 
 _CHANGEABLE = ("runtime", "eval.batch_size", "data.root", "data.loader", "data.workers", "run.source")
 # They suit the machine that trained, and change nothing but rounding.
@@ -96,8 +96,8 @@ def _own_images(run: Path, checkpoint: Checkpoint, config: Config, stack: ExitSt
             scenario = make_scenario(config)
         if scenario.class_names[: len(checkpoint["classes"])] != checkpoint["classes"]:
             raise UserError(f"{config.data.root} now has other classes than the run learnt.")
-        survey = take_survey(scenario, config.data.is_own)
-        return as_it_began(scenario, compare(run, scenario, survey, checkpoint)[0])
+        scan = scan_images(scenario, config.data.is_own)
+        return as_it_began(scenario, compare(run, scenario, scan, checkpoint)[0])
     except UserError as error:
         error.add_note("Those are the run's own images. If they have moved, set data.root. Or name others.")
         raise
@@ -111,8 +111,8 @@ def _given_images(data: Path, checkpoint: Checkpoint) -> tuple[Scenario, dict[st
     unknown = Counter(dataset.class_names[label] for label in dataset.test.labels[labels < 0])
     if unknown.total() == len(labels):
         raise UserError(
-            f"The model knows none of the classes in {data} ({name_some(list(unknown))}). "
-            f"It has {name_some(known)}."
+            f"The model knows none of the classes in {data} ({name_list(list(unknown))}). "
+            f"It has {name_list(known)}."
         )
     images = replace(dataset.test, labels=labels).select(np.flatnonzero(labels >= 0))
     return Scenario(known, finished_tasks(checkpoint), images, images), dict(unknown)

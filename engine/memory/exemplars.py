@@ -12,7 +12,7 @@ from torch import Tensor
 from cpns.configs.schema import MemorySettings
 from cpns.engine.memory.herding import herd, prototypes
 from cpns.engine.runtime.ranks import Ranks
-from cpns.pipelines.plan import Stream, generator
+from cpns.pipelines.sampler import Stream, generator
 from cpns.pipelines.scenario import Scenario, Task
 
 Ids = NDArray[np.int64]  # rows of the training set
@@ -76,7 +76,7 @@ class Memory:
         if ranks.is_main:
             members = [np.searchsorted(ids, own) for own in self._new_classes(task)]
             chosen = [ids[rows] for rows in herd(features, members, count)]
-        self.exemplars = kept + ranks.from_main(chosen)
+        self.exemplars = kept + ranks.broadcast_object(chosen)
         return prototypes(embed(np.concatenate(self.exemplars)), list(map(len, self.exemplars)))
 
     def state(self) -> StoredMemory:

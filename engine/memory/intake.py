@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from cpns.configs.errors import UserError
 from cpns.engine.memory.features import StoredFeatures
 from cpns.pipelines.decode import read_file
-from cpns.pipelines.index import ImageSet, hash64, name_some, rows_by_label
-from cpns.pipelines.reading import in_threads
+from cpns.pipelines.index import ImageSet, hash64, name_list, rows_by_label
+from cpns.pipelines.reading import thread_map
 from cpns.pipelines.scenario import Scenario
 
 log = logging.getLogger("cpns")
@@ -77,7 +77,7 @@ def _digests(images: ImageSet) -> list[int]:
     def digest(path: str) -> int:
         return hash64(read_file(path)) >> 1
 
-    return list(in_threads(digest, images.paths, min(64, 1 + len(images) // 1000)))
+    return list(thread_map(digest, images.paths, min(64, 1 + len(images) // 1000)))
 
 
 def _told_apart(digests: list[int]) -> list[int]:
@@ -117,4 +117,4 @@ def _report_twins(
                 "Take them out of one of the two. `cpns edit` renames or removes a class that is learnt."
             )
     both = [f"{file} (also {classes[other]})" for file, other in zip(files, twins.values(), strict=True)]
-    log.warning("These images are in two classes, and count in both: %s.", name_some(both, 10))
+    log.warning("These images are in two classes, and count in both: %s.", name_list(both, 10))

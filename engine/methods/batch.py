@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from cpns.configs.released import keep_old_methods
 from cpns.engine.models.backbones import pool
 from cpns.engine.runtime.ranks import Ranks
-from cpns.pipelines.plan import rank_slice
+from cpns.pipelines.sampler import rank_slice
 
 
 class Batch:

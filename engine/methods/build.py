@@ -11,7 +11,7 @@ from cpns.configs.schema import Config
 from cpns.engine.methods.base import Method, Recipe
 from cpns.engine.models.backbones import Extractor, build_extractor
 from cpns.engine.models.heads import linear
-from cpns.pipelines.plan import Stream, generator
+from cpns.pipelines.sampler import Stream, generator
 from cpns.pipelines.scenario import Task
 
 

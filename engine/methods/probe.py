@@ -7,7 +7,7 @@ from cpns.engine.methods.base import Losses, Stage
 from cpns.engine.methods.batch import Batch
 from cpns.engine.models.backbones import pool
 from cpns.engine.runtime.ranks import Ranks
-from cpns.pipelines.plan import rank_slice
+from cpns.pipelines.sampler import rank_slice
 from cpns.pipelines.scenario import Task
 
 ALONE = Ranks(torch.device("cpu"))

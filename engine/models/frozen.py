@@ -9,7 +9,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from cpns.engine.models.backbones import ConvNorm, Extractor, pool
 from cpns.engine.models.fused import FusedExtractors, fuse_epilogues
-from cpns.pipelines.plan import rank_slice
+from cpns.pipelines.sampler import rank_slice
 
 Forward = Callable[[nn.Module, Tensor], Tensor]
 

@@ -27,7 +27,7 @@ def run_long_work(ranks: Ranks, work: Callable[[], T], on_this_rank: bool) -> T 
     def heartbeat() -> None:
         any_busy, any_crashed = 1, 0
         while any_busy and not any_crashed:
-            any_busy, any_crashed = ranks.largest(
+            any_busy, any_crashed = ranks.all_max(
                 int(not done.wait(_HEARTBEAT_SECONDS)), int(crashed.is_set())
             )
 
@@ -44,7 +44,7 @@ def run_long_work(ranks: Ranks, work: Callable[[], T], on_this_rank: bool) -> T 
         except BaseException:  # Ctrl-C too: this process must not wait for the others' work before it ends
             crashed.set()
             raise
-    (failed_rank,) = ranks.largest(ranks.rank if failure else -1)
+    (failed_rank,) = ranks.all_max(ranks.rank if failure else -1)
     if failed_rank < 0:
         return result
     box: list[Any] = [failure]

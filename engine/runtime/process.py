@@ -7,11 +7,11 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from cpns.engine.runtime.runtime import keep_freed_memory
-from cpns.pipelines.decode import our_pillow_limits
+from cpns.pipelines.decode import pillow_limits
 
 
 @contextmanager
-def leaving_no_trace() -> Iterator[None]:
+def preserve_global_state() -> Iterator[None]:
     from torch._dynamo import config as dynamo
 
     gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
@@ -25,5 +25,5 @@ def leaving_no_trace() -> Iterator[None]:
             stack.callback(torch.cuda.set_device, torch.cuda.current_device())
         stack.enter_context(torch.random.fork_rng(gpus))
         stack.enter_context(torch.enable_grad())  # a notebook may have turned gradients off
-        stack.enter_context(our_pillow_limits())
+        stack.enter_context(pillow_limits())
         yield

@@ -51,7 +51,7 @@ class Ranks:
             dist.all_reduce(tensor, dist.ReduceOp.MIN)
         return tensor
 
-    def largest(self, *numbers: int) -> list[int]:
+    def all_max(self, *numbers: int) -> list[int]:
         """Each number's maximum over the ranks. It passes between the CPUs, so no GPU has to catch up."""
         if self.world_size == 1:
             return list(numbers)
@@ -61,7 +61,7 @@ class Ranks:
 
     def first_failure(self, own: str | None) -> str | None:
         """The failure of the first rank that has one, on every rank."""
-        (from_last,) = self.largest(self.world_size - self.rank if own else 0)
+        (from_last,) = self.all_max(self.world_size - self.rank if own else 0)
         if self.world_size == 1 or not from_last:
             return own
         box = [f"on rank {self.rank}, {own}"]
@@ -71,12 +71,12 @@ class Ranks:
     def differentiable_sum(self, tensor: Tensor) -> Tensor:
         return _Sum.apply(tensor) if self.world_size > 1 else tensor
 
-    def copy_from_main_(self, tensor: Tensor) -> Tensor:
+    def broadcast_(self, tensor: Tensor) -> Tensor:
         if self.world_size > 1:
             dist.broadcast(tensor, 0)
         return tensor
 
-    def from_main(self, value: T) -> T:
+    def broadcast_object(self, value: T) -> T:
         """Large tensors go one by one between the devices: pickling a checkpoint would hold it thrice."""
         if self.world_size == 1:
             return value
@@ -90,7 +90,7 @@ class Ranks:
 
         def receive(tensor: Tensor) -> Tensor:
             return (
-                self.copy_from_main_(torch.empty_like(tensor, device=self.device)).cpu()
+                self.broadcast_(torch.empty_like(tensor, device=self.device)).cpu()
                 if tensor.is_meta
                 else tensor
             )
@@ -100,7 +100,7 @@ class Ranks:
         if not self.is_main:
             return tree_map_only(Tensor, receive, box[0])
         for tensor in large:
-            self.copy_from_main_(tensor.to(self.device).contiguous())
+            self.broadcast_(tensor.to(self.device).contiguous())
         return value
 
     def gather(self, value: T) -> list[T]:
@@ -118,7 +118,7 @@ class Ranks:
                 outcome = work()
             except UserError as error:
                 outcome = error
-        if isinstance(outcome := self.from_main(outcome), UserError):
+        if isinstance(outcome := self.broadcast_object(outcome), UserError):
             raise outcome
         return outcome
 

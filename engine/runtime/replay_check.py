@@ -51,7 +51,7 @@ def replay_mismatch(
     def last_wrong(noise: Tensor | float) -> int:
         """The kind's number from 1, or 0. An eager step that has diverged is for the meter to report."""
         is_wrong = changes.isfinite() & ~(errors <= allowed + _NOISE_FACTOR * noise)
-        return ranks.largest(int((is_wrong * torch.arange(1, len(errors) + 1)).max()))[0]
+        return ranks.all_max(int((is_wrong * torch.arange(1, len(errors) + 1)).max()))[0]
 
     wrong, noise = last_wrong(0), torch.zeros_like(errors)
     for _ in range(_MOST_REPEATS):

@@ -50,7 +50,7 @@ def check_dali(runtime: Runtime, name: str, loader: Loader, images: ImageSet) ->
 
 def _check(runtime: Runtime, path: str, is_on: bool, check: Callable[[], None]) -> None:
     """Give `path` up on all ranks if `check` raises on any, or if only some of them have it."""
-    if not runtime.ranks.largest(int(is_on))[0]:
+    if not runtime.ranks.all_max(int(is_on))[0]:
         return
     failure = None if is_on else "it is not available"
     try:

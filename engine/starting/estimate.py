@@ -32,7 +32,7 @@ from cpns.pipelines.augment.policy import make_policy
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loaders.base import Loader
 from cpns.pipelines.loaders.choice import choose_loader
-from cpns.pipelines.plan import StagePlan
+from cpns.pipelines.sampler import StageSampler
 from cpns.pipelines.scenario import Scenario, Task
 
 # Steps to pass over and steps to time. A GPU captures its step within the first, and works 16 steps ahead.
@@ -133,7 +133,7 @@ class _Timer:
             renewing = (self._now() - started) / (config.bank.views * len(ids)) * views_an_epoch
             self.features_bytes = bank.features.nbytes * planned.images // len(ids)
         # One epoch, so that the bank is not renewed and every batch is full.
-        plan = StagePlan(
+        plan = StageSampler(
             np.resize(ids, 2 * (skipped + timed) * size),
             **{"seed": config.seed, "task": task.index, "stage": 0, "epochs": 1, "views": stage.views},
             batch_size=size,

@@ -26,8 +26,8 @@ from cpns.engine.storage.kept_images import unpack_images
 from cpns.engine.storage.run_folder import RunFolder, finished_checkpoint
 from cpns.engine.training.progress import log_time
 from cpns.engine.training.run import run
-from cpns.pipelines.datasets.own_images import load_folder
-from cpns.pipelines.index import ImageSet, name_some, nfc
+from cpns.pipelines.datasets.image_folder import load_folder
+from cpns.pipelines.index import ImageSet, name_list, nfc
 from cpns.pipelines.scenario import Scenario, Task
 
 log = logging.getLogger("cpns")
@@ -122,7 +122,7 @@ def extended_scenario(config: Config, source: Checkpoint) -> Iterator[tuple[Scen
         yield _with_features(scenario, source, source["features"])
         return
     if repeated := [name for name in dataset.class_names if name in known]:
-        log.warning("Leaving out the folders of classes that the run knows already: %s", name_some(repeated))
+        log.warning("Leaving out the folders of classes that the run knows already: %s", name_list(repeated))
     if not new_names:
         raise UserError(
             "The folder has no new class. To retrain a known one, use `cpns train` on all the images."

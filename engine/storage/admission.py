@@ -23,45 +23,45 @@ from cpns.engine.storage.fingerprint import (
     write_fingerprint,
 )
 from cpns.pipelines.decode import UnreadableImages
-from cpns.pipelines.index import ImageSet, name_some
+from cpns.pipelines.index import ImageSet, name_list
+from cpns.pipelines.scan import FileRecords, ScanResult, unreadable_files
 from cpns.pipelines.scenario import Scenario
-from cpns.pipelines.survey import Marks, Survey, unreadable_files
 
 log = logging.getLogger("cpns")
 _CLASSES_NAMED = 20
 
 
 def admit(
-    folder: Path, scenario: Scenario, survey: Survey, checkpoint: Checkpoint | None, known_in: Path
+    folder: Path, scenario: Scenario, scan: ScanResult, checkpoint: Checkpoint | None, known_in: Path
 ) -> Match | None:
     """Refuses other images before it writes anything. None for a finished run that cannot vouch for them.
 
     `checkpoint` comes from the run in `known_in`, which is `folder` unless this one starts from another.
     """
-    match, stored = compare(known_in, scenario, survey, checkpoint)
+    match, stored = compare(known_in, scenario, scan, checkpoint)
     if known_in != folder:
         stored = None
     elif checkpoint and not stored and len(checkpoint["history"]) == len(scenario.tasks):
         return None
     if not stored or not all(np.array_equal(stored[split], match.marks[split]) for split in SPLITS):
         write_fingerprint(folder, match.marks)
-    excused = images_at(scenario, survey.faults)
+    excused = images_at(scenario, scan.faults)
     excused |= {mark[:2] for split in SPLITS for mark in match.marks[split][match.rows[split] < 0].tolist()}
     if excused != read_excused(folder):  # a file that can be read again is known as it is now
         write_excused(folder, excused)
-    if survey.faults:
-        raise UnreadableImages(survey.faults)
+    if scan.faults:
+        raise UnreadableImages(scan.faults)
     return match
 
 
 def compare(
-    folder: Path, scenario: Scenario, survey: Survey, checkpoint: Checkpoint | None
-) -> tuple[Match, dict[str, Marks] | None]:
+    folder: Path, scenario: Scenario, scan: ScanResult, checkpoint: Checkpoint | None
+) -> tuple[Match, dict[str, FileRecords] | None]:
     """Also returns the stored fingerprint, if the run has one."""
     counts = checkpoint["image_counts"] if checkpoint else []
     stored = read_fingerprint(folder) if checkpoint else None
     if stored is None or _counts(stored, len(counts)) != counts:
-        triples = zip(scenario.class_names, counts, _counts(survey.marks, len(counts)), strict=False)
+        triples = zip(scenario.class_names, counts, _counts(scan.records, len(counts)), strict=False)
         if lines := [
             f"{name}: {then} training images then, {now} now" for name, then, now in triples if then != now
         ]:
@@ -70,15 +70,15 @@ def compare(
             log.warning("The run has no fingerprint of its images, so only their numbers are checked.")
         stored = None
     known, excused = (
-        in_current_layout(scenario, stored, read_excused(folder)) if stored else (survey.marks, set())
+        in_current_layout(scenario, stored, read_excused(folder)) if stored else (scan.records, set())
     )
-    match = match_images(known, survey.marks, len(counts), excused | images_at(scenario, survey.faults))
+    match = match_images(known, scan.records, len(counts), excused | images_at(scenario, scan.faults))
     if match.changes:
         _refuse(folder, [_describe(scenario, label, changes) for label, changes in match.changes.items()])
     return match, stored
 
 
-def _counts(marks: dict[str, Marks], classes: int) -> list[int]:
+def _counts(marks: dict[str, FileRecords], classes: int) -> list[int]:
     return np.bincount(marks["train"]["label"], minlength=classes)[:classes].tolist()
 
 
@@ -93,7 +93,7 @@ def _describe(scenario: Scenario, label: int, changes: list[tuple[str, int]]) ->
 
 def _refuse(folder: Path, lines: list[str]) -> None:
     heading = f"The run in {folder} began with other images. Put those back, or train in another folder."
-    rest = [f"and others in {name_some([line.rpartition(': ')[0] for line in lines[_CLASSES_NAMED:]])}"]
+    rest = [f"and others in {name_list([line.rpartition(': ')[0] for line in lines[_CLASSES_NAMED:]])}"]
     raise UserError("\n  ".join([heading, *lines[:_CLASSES_NAMED], *rest[: len(lines) > _CLASSES_NAMED]]))
 
 

@@ -19,8 +19,8 @@ from cpns.engine.storage.names import FINGERPRINT, UNREADABLE
 from cpns.engine.storage.run_folder import replacing
 from cpns.pipelines.index import rows_by_label
 from cpns.pipelines.locking import locked
+from cpns.pipelines.scan import FileRecords
 from cpns.pipelines.scenario import Scenario
-from cpns.pipelines.survey import Marks
 
 log = logging.getLogger("cpns")
 FINGERPRINT_VERSION = UNREADABLE_VERSION = 1
@@ -29,7 +29,7 @@ SPLITS = ("train", "test")
 Excused = set[tuple[int, int]]  # each a label and a key
 
 
-def read_fingerprint(folder: Path) -> dict[str, Marks] | None:
+def read_fingerprint(folder: Path) -> dict[str, FileRecords] | None:
     if not (path := folder / FINGERPRINT).exists():
         return None
     content = BytesIO(path.read_bytes())
@@ -42,7 +42,7 @@ def read_fingerprint(folder: Path) -> dict[str, Marks] | None:
         return None
 
 
-def write_fingerprint(folder: Path, marks: dict[str, Marks]) -> None:
+def write_fingerprint(folder: Path, marks: dict[str, FileRecords]) -> None:
     with replacing(folder / FINGERPRINT) as file:
         np.savez(file, version=FINGERPRINT_VERSION, train=marks["train"], test=marks["test"])
 
@@ -80,8 +80,8 @@ def images_at(scenario: Scenario, paths: dict[str, str]) -> Excused:
 
 
 def in_current_layout(
-    scenario: Scenario, stored: dict[str, Marks], excused: Excused
-) -> tuple[dict[str, Marks], Excused]:
+    scenario: Scenario, stored: dict[str, FileRecords], excused: Excused
+) -> tuple[dict[str, FileRecords], Excused]:
     """Rename the stored keys of test images that have since moved into class folders, or out of them."""
     test, marks = scenario.test, stored["test"].copy()
     then = zip(test.labels.tolist(), test.keys_in_other_layout(scenario.class_names).tolist(), strict=True)
@@ -94,19 +94,21 @@ def in_current_layout(
 class Match:
     """Today's images against the stored ones. Rows count through the training, then the test images."""
 
-    marks: dict[str, Marks]  # the fingerprint from now on
+    marks: dict[str, FileRecords]  # the fingerprint from now on
     rows: dict[str, NDArray[np.intp]]  # of each of those marks; −1 for a removed file
     changes: dict[int, list[tuple[str, int]]]  # by label: what happened, and to which row, or −1
 
 
-def match_images(stored: dict[str, Marks], found: dict[str, Marks], classes: int, excused: Excused) -> Match:
+def match_images(
+    stored: dict[str, FileRecords], found: dict[str, FileRecords], classes: int, excused: Excused
+) -> Match:
     """Only the first so many `classes` must be as they were: the run has not seen the others."""
     today = np.concatenate([found[split] for split in SPLITS])
     first_row = {"train": 0, "test": len(found["train"])}
     stored_rows, found_rows = (
         {split: rows_by_label(marks[split]["label"]) for split in SPLITS} for marks in (stored, found)
     )
-    removed: dict[str, list[Marks]] = {split: [] for split in SPLITS}
+    removed: dict[str, list[FileRecords]] = {split: [] for split in SPLITS}
     rows: dict[str, list[NDArray[np.intp]]] = {split: [] for split in SPLITS}
     changes, none = {}, np.empty(0, np.intp)
     for label in range(today["label"].max() + 1):
@@ -126,7 +128,7 @@ def match_images(stored: dict[str, Marks], found: dict[str, Marks], classes: int
 
 
 def _match_class(
-    then: dict[str, Marks], now: dict[str, NDArray[np.intp]], today: Marks, excused: Excused
+    then: dict[str, FileRecords], now: dict[str, NDArray[np.intp]], today: FileRecords, excused: Excused
 ) -> tuple[dict[str, NDArray[np.intp]], list[tuple[str, int]]]:
     spare = {
         split: dict(zip(today["key"][now[split]].tolist(), now[split].tolist(), strict=True))

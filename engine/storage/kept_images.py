@@ -17,7 +17,7 @@ from cpns.engine.memory.exemplars import Ids, Memory
 from cpns.engine.storage.run_folder import replacing
 from cpns.pipelines.decode import load_picture, open_picture, rgb_picture
 from cpns.pipelines.index import ImageSet
-from cpns.pipelines.reading import in_threads
+from cpns.pipelines.reading import thread_map
 from cpns.pipelines.scenario import Scenario
 
 KEPT_IMAGES_VERSION = 1
@@ -52,7 +52,7 @@ def keep_images(
     }
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr("index.json", json.dumps(index))
-        small = in_threads(lambda member: _encode_if_small(*member, config), members.values())
+        small = thread_map(lambda member: _encode_if_small(*member, config), members.values())
         for name, content in zip(members, small, strict=True):
             archive.writestr(name, content or _encode(*members[name], config))
 

@@ -17,9 +17,9 @@ from cpns.engine.storage.checkpoint import CHECKPOINT_VERSION, Checkpoint, Learn
 from cpns.engine.storage.kept_images import keep_images
 from cpns.engine.storage.results import results_from
 from cpns.engine.storage.run_folder import RunFolder
-from cpns.pipelines.index import name_some
+from cpns.pipelines.index import name_list
+from cpns.pipelines.scan import ScanResult
 from cpns.pipelines.scenario import Scenario
-from cpns.pipelines.survey import Survey
 
 log = logging.getLogger("cpns")
 
@@ -41,9 +41,9 @@ class RunRecord:
         return checkpoint
 
     def admit_images(
-        self, survey: Survey, checkpoint: Checkpoint | None, ranks: Ranks, known_in: Path
+        self, scan: ScanResult, checkpoint: Checkpoint | None, ranks: Ranks, known_in: Path
     ) -> Scenario:
-        match = ranks.on_main(lambda: admit(self.folder.path, self.scenario, survey, checkpoint, known_in))
+        match = ranks.on_main(lambda: admit(self.folder.path, self.scenario, scan, checkpoint, known_in))
         self.scenario = as_it_began(self.scenario, match) if match else self.scenario
         self._vouches_for_images = match is not None
         return self.scenario
@@ -125,7 +125,7 @@ class RunRecord:
             checkpoint["classes"] != self.scenario.class_names[:seen]
             or self.scenario.tasks[begun - 1].num_seen != seen
         ):
-            lacking = name_some(sorted(set(checkpoint["classes"]) ^ set(self.scenario.class_names[:seen])))
+            lacking = name_list(sorted(set(checkpoint["classes"]) ^ set(self.scenario.class_names[:seen])))
             problem = f"was trained on other classes ({lacking or 'the same in other tasks'})"
         else:
             return

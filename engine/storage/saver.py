@@ -54,7 +54,7 @@ class Saver:
         # A few steps can mislead, since their images may have been prepared ahead. So the gaps grow slowly.
         longest = max(2 * self._steps, MOST_STEPS_AHEAD)
         steps = max(1, int(min(min(self._every, _SECONDS_BETWEEN_MEETINGS) / pace, longest)))
-        agreed, fewest = self._ranks.largest(
+        agreed, fewest = self._ranks.all_max(
             self._signals.received or int(elapsed and self._ranks.is_main), -steps
         )
         self._plan_meeting(-fewest)

@@ -10,7 +10,7 @@ from cpns.configs.schema import BankSettings
 from cpns.engine.evaluation.features import FeatureReader
 from cpns.engine.models.backbones import Extractor
 from cpns.pipelines.index import ImageSet
-from cpns.pipelines.plan import Request, Stream, draw_view_seeds, generator
+from cpns.pipelines.sampler import Request, Stream, draw_view_seeds, generator
 
 
 class FeatureBank:

@@ -26,7 +26,7 @@ from cpns.pipelines.datasets.custom import load_custom
 from cpns.pipelines.index import Dataset, ImageSet
 from cpns.pipelines.loaders.base import Loader
 from cpns.pipelines.loaders.choice import open_loader
-from cpns.pipelines.plan import MIN_IMAGES_PER_RANK
+from cpns.pipelines.sampler import MIN_IMAGES_PER_RANK
 from cpns.pipelines.scenario import Scenario, build_scenario, class_order, split_into_tasks
 
 log = logging.getLogger("cpns")

@@ -152,7 +152,7 @@ class PartCounter:
                 capturable=False,
             )
             loss = torch.stack([parameter.sum() for parameter in parameters]).sum()
-            self._updates[key] = count_flops(lambda: optimizers.minimise(loss))
+            self._updates[key] = count_flops(lambda: optimizers.backward_and_step(loss))
         return self._updates[key]
 
 

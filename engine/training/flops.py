@@ -20,7 +20,7 @@ from cpns.engine.models.backbones import Extractor
 from cpns.engine.models.heads import Classifier
 from cpns.engine.training.flop_counter import PartCounter, count_flops, extrapolate
 from cpns.engine.training.workload import stage_epochs
-from cpns.pipelines.plan import StagePlan
+from cpns.pipelines.sampler import StageSampler
 from cpns.pipelines.scenario import Scenario, Task
 
 log = logging.getLogger("cpns")
@@ -94,11 +94,11 @@ class _RunCounter:
         else:
             self._memory.forget(task)
 
-    def _plan(self, task: Task, stage: Stage) -> StagePlan | None:
+    def _plan(self, task: Task, stage: Stage) -> StageSampler | None:
         if not len(ids := self._memory.stage_ids(task, stage.data)):
             return None
         train, epochs = self._config.train, stage_epochs(self._config, stage, len(ids))
-        return StagePlan(
+        return StageSampler(
             ids,
             **{"seed": 0, "task": task.index, "stage": 0, "epochs": epochs, "views": stage.views, "ranks": 1},
             batch_size=train.batch_size,
@@ -106,7 +106,7 @@ class _RunCounter:
             min_tail=train.min_tail,
         )
 
-    def _stage(self, task: Task, stage: Stage, plan: StagePlan) -> int:
+    def _stage(self, task: Task, stage: Stage, plan: StageSampler) -> int:
         read, labels = [], torch.arange(task.num_old, task.num_seen).repeat(2)
 
         def new_features(extractor: Extractor) -> Tensor:
@@ -122,7 +122,7 @@ class _RunCounter:
         tail -= (plan.steps_per_epoch - 1) * plan.batch_size
         return preparation + tails * step(tail) + (plan.steps - tails) * step(plan.batch_size)
 
-    def _bank(self, task: Task, planned: list[tuple[Stage, StagePlan]]) -> int:
+    def _bank(self, task: Task, planned: list[tuple[Stage, StageSampler]]) -> int:
         bank, banked = self._config.bank, [(stage, plan) for stage, plan in planned if stage.frozen]
         if not (bank.views and banked):
             return 0

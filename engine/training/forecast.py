@@ -11,7 +11,7 @@ from cpns.engine.methods.base import Stage
 from cpns.engine.methods.build import grow, make_method
 from cpns.engine.models.backbones import Extractor
 from cpns.engine.training.workload import stage_epochs, task_sizes
-from cpns.pipelines.plan import batches_in_an_epoch
+from cpns.pipelines.sampler import batches_in_an_epoch
 from cpns.pipelines.scenario import Scenario
 
 _TASKS_BUILT = 3  # the first, a later one, and one more to see how the model grows

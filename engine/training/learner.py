@@ -36,7 +36,7 @@ from cpns.engine.training.stage_loop import run_stage
 from cpns.engine.training.step import TrainStep
 from cpns.engine.training.workload import stage_epochs
 from cpns.pipelines.loaders.base import Loader
-from cpns.pipelines.plan import StagePlan
+from cpns.pipelines.sampler import StageSampler
 from cpns.pipelines.scenario import Scenario, Task
 
 
@@ -164,8 +164,8 @@ class Learner:
         earlier = sum(record.get("flops", {}).get("features", 0) for record in self.history)
         return planned.parts | {"features": so_far - earlier, "solving": solving}
 
-    def _plan(self, task: Task, index: int, stage: Stage) -> StagePlan:
-        return StagePlan(
+    def _plan(self, task: Task, index: int, stage: Stage) -> StageSampler:
+        return StageSampler(
             self.memory.stage_ids(task, stage.data),
             seed=self.config.seed,
             task=task.index,
@@ -183,7 +183,7 @@ class Learner:
         task: Task,
         index: int,
         stage: Stage,
-        plan: StagePlan,
+        plan: StageSampler,
         first_step: int,
         resumed: Progress | None,
         bank: FeatureBank | None,
@@ -230,7 +230,7 @@ class Learner:
                     self._save(task, progress)
                 if self.config.eval.every and done % (self.config.eval.every * plan.steps_per_epoch) == 0:
                     with self._clock.part("evaluation"):
-                        step.share_statistics()
+                        step.broadcast_buffers()
                         accuracy = self._evaluator.scores(task)["head"]["top1"]
                         self.monitor.scalars({"during_training": accuracy}, "accuracy")
 
@@ -287,7 +287,7 @@ class Learner:
             )
 
 
-def _steps_done(start: Progress | None, stage: int, plan: StagePlan) -> int:
+def _steps_done(start: Progress | None, stage: int, plan: StageSampler) -> int:
     """In this plan, which may cut an epoch otherwise than the one that `start` was saved in."""
     if not start or stage > start["stage"]:
         return 0

@@ -17,12 +17,12 @@ from cpns.pipelines.index import Dataset, ImageSet, PackedPaths
 def load_on_ranks(load: Callable[[], Dataset], root: Path, ranks: Ranks) -> Dataset:
     """The first rank lists the dataset for all. A node that keeps it in another way lists its own."""
     dataset = run_long_work(ranks, load, on_this_rank=ranks.is_main)
-    listed_at, first = ranks.from_main((root.absolute(), dataset))
+    listed_at, first = ranks.broadcast_object((root.absolute(), dataset))
     assert first is not None
     is_shared = ranks.is_main or (
         listed_at == root.absolute() and _is_here(first.train) and _is_here(first.test)
     )
-    if not ranks.largest(int(not is_shared))[0]:
+    if not ranks.all_max(int(not is_shared))[0]:
         return first
 
     def load_own() -> Dataset:

@@ -14,7 +14,7 @@ from cpns.configs.schema import RunSettings
 from cpns.engine.runtime.ranks import Ranks
 from cpns.engine.training.progress import ProgressLog
 from cpns.engine.training.step import TrainStep
-from cpns.pipelines.plan import PlannedBatch, StagePlan
+from cpns.pipelines.sampler import GlobalBatch, StageSampler
 
 log = logging.getLogger("cpns")
 _STEPS_BEFORE_PROFILING = 15  # past compilation and graph capture
@@ -48,7 +48,7 @@ class Monitor:
 
     @contextmanager
     def stage(
-        self, task: int, index: int, name: str, plan: StagePlan, first_step: int
+        self, task: int, index: int, name: str, plan: StageSampler, first_step: int
     ) -> Iterator["StageMonitor"]:
         title, steps = f"task {task + 1}, stage {name}", plan.steps - first_step
         with ExitStack() as stack:
@@ -89,7 +89,7 @@ class StageMonitor:
         position: tuple[int, int],
         name: str,
         title: str,
-        plan: StagePlan,
+        plan: StageSampler,
         first_step: int,
         bar: tqdm,
         profiler: torch.profiler.profile | None,
@@ -101,7 +101,7 @@ class StageMonitor:
         self._sums: Counter[str] = Counter()  # read, and not yet logged
         self.latest = ""
 
-    def after_step(self, step: TrainStep, batch: PlannedBatch) -> None:
+    def after_step(self, step: TrainStep, batch: GlobalBatch) -> None:
         run = self._run
         run.steps_done += 1
         self._unread_steps += 1

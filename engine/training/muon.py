@@ -38,13 +38,13 @@ class Muon(torch.optim.SGD):
         (group,) = self.param_groups
         gradients = {p: p.grad for p in group["params"] if p.ndim == 4 and p.grad is not None}
         for filters, gradient in gradients.items():
-            self._turn(filters, gradient, group["lr"], group["momentum"])
+            self._muon_update(filters, gradient, group["lr"], group["momentum"])
             filters.grad = None  # so that SGD passes over it
         super().step()
         for filters, gradient in gradients.items():
             filters.grad = gradient
 
-    def _turn(self, filters: Tensor, gradient: Tensor, rate: Tensor | float, beta: float) -> None:
+    def _muon_update(self, filters: Tensor, gradient: Tensor, rate: Tensor | float, beta: float) -> None:
         momentum = self.state[filters]["momentum_buffer"]
         # A loss scaler leaves it to a fused optimiser to unscale, and to skip a step without asking the CPU.
         if (overflowed := getattr(self, "found_inf", None)) is None:

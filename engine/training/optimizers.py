@@ -40,7 +40,7 @@ class Optimizers:
         self._scaler = torch.amp.GradScaler(device.type, 2.0**10, growth_interval=500, enabled=scale_loss)
         self.rates = [schedule.lr for _, schedule in groups]
 
-    def set_rates(self, epochs_done: float) -> None:
+    def set_learning_rates(self, epochs_done: float) -> None:
         rates = [learning_rate(schedule, epochs_done) for _, schedule in self._groups]
         if rates == self.rates:
             return
@@ -79,7 +79,7 @@ class Optimizers:
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
 
-    def clear_gradients(self) -> None:
+    def zero_grad(self) -> None:
         for parameters, _ in self._groups:
             for parameter in parameters:
                 parameter.grad = None
@@ -95,7 +95,7 @@ class Optimizers:
         groups = [parameters for parameters, schedule in self._groups if schedule.optimizer == "muon"]
         return {parameter for parameters in groups for parameter in parameters if parameter.ndim == 4}
 
-    def minimise(self, loss: Tensor) -> None:
+    def backward_and_step(self, loss: Tensor) -> None:
         self._scaler.scale(loss).backward()
         for optimizer, (parameters, _) in zip(self._optimizers, self._groups, strict=True):
             # Each group by itself, or the large gradient of CPNS's projector would shrink the host's steps.

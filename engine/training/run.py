@@ -38,10 +38,10 @@ from cpns.engine.training.sharing import require_shareable, shared_state
 from cpns.engine.training.workload import check_bank_size, check_batches, check_memory
 from cpns.kernels.backend import HAS_TRITON
 from cpns.pipelines.augment.policy import make_policy
-from cpns.pipelines.decode import UnreadableImages, our_pillow_limits
+from cpns.pipelines.decode import UnreadableImages, pillow_limits
 from cpns.pipelines.loaders.choice import choose_loader
+from cpns.pipelines.scan import scan_images
 from cpns.pipelines.scenario import Scenario
-from cpns.pipelines.survey import take_survey
 
 log = logging.getLogger("cpns")
 
@@ -58,7 +58,7 @@ def run(
     `cpns add` brings its own `scenario`, whose first tasks are those that `inherited` has learnt.
     """
     try:
-        with our_pillow_limits(), ExitStack() as stack:
+        with pillow_limits(), ExitStack() as stack:
             return _run(config, ranks, scenario, inherited, on_save, stack)
     except (RuntimeError, MemoryError) as error:
         if not (isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error)):
@@ -98,10 +98,10 @@ def _run(
     check_memory(config, method, listed)
     check_batches(config, listed, ranks.world_size)
     old_tasks = len(inherited["history"]) if inherited else 0
-    survey = ranks.on_main(partial(take_survey, listed, config.data.is_own))
-    if survey.faults and (source or not begun):
-        raise UnreadableImages(survey.faults)
-    settle_bit_depth(config, survey.grey_bits, bool(begun))
+    scan = ranks.on_main(partial(scan_images, listed, config.data.is_own))
+    if scan.faults and (source or not begun):
+        raise UnreadableImages(scan.faults)
+    settle_bit_depth(config, scan.grey_bits, bool(begun))
     scenario = as_the_model_reads(listed, config)
     if source:
         ranks.on_main(partial(require_shareable, source, config, scenario, method))
@@ -121,7 +121,7 @@ def _run(
         stack.enter_context(record.folder.claim())
     checkpoint = record.newest_checkpoint(ranks)
     known_in = RunFolder(str(config.run.start_from)).path if source else folder.path
-    scenario = record.admit_images(survey, source or checkpoint, ranks, known_in)
+    scenario = record.admit_images(scan, source or checkpoint, ranks, known_in)
     stack.enter_context(reporting_unreadable(folder.path, scenario))
     stack.callback(setattr, signals, "deferred", False)  # that search can take minutes
     keeper = None
@@ -169,7 +169,7 @@ def _run(
     learner = Learner(config, scenario, method, runtime, loader, monitor, saver, keeper, flops)
     if state:
         learner.restore(state)
-    del state, checkpoint, source, survey  # each can be large
+    del state, checkpoint, source, scan  # each can be large
     new_extractor.fetch_weights = True
     for task in scenario.tasks[len(learner.history) :]:
         try:

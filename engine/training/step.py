@@ -107,7 +107,7 @@ class TrainStep:
             step(images, labels, *known)
         self._runtime.agree_on_compiling()
 
-    def settle_statistics(self, batches: list[Tensor]) -> None:
+    def recompute_bn_stats(self, batches: list[Tensor]) -> None:
         """Measure the trained extractors' BatchNorm statistics anew, at the weights that they have now."""
         for module in self._objective.modules():
             if isinstance(module, Extractor):
@@ -116,14 +116,14 @@ class TrainStep:
                     module,
                 )
 
-    def share_statistics(self) -> None:
+    def broadcast_buffers(self) -> None:
         """Give every rank the first one's BatchNorm statistics, so that all hold the same model."""
         for buffer in self._objective.buffers():
-            self._runtime.ranks.copy_from_main_(buffer)
+            self._runtime.ranks.broadcast_(buffer)
 
     def close(self) -> None:
         """Free the gradients and the graphs now; the graphs refer back to this object."""
-        self.optimizers.clear_gradients()
+        self.optimizers.zero_grad()
         if self._captured:
             self._captured.release()
         self._captured = None
@@ -149,7 +149,7 @@ class TrainStep:
 
     def _step(self, images: Tensor, labels: Tensor, *known: Tensor) -> None:
         runtime = self._runtime
-        self.optimizers.clear_gradients()
+        self.optimizers.zero_grad()
         images = images.contiguous(memory_format=runtime.memory_format)
         forward = runtime.forward(full_batch=len(labels) == self._batch_size)
         streams: Sequence[torch.cuda.Stream | None] = [*runtime.frozen_streams] or [None]
@@ -180,7 +180,7 @@ class TrainStep:
         with runtime.autocast():
             loss = self._objective(batch)
         await_fixed()  # a stream must rejoin even if the loss did not ask for it
-        self.optimizers.minimise(loss)
+        self.optimizers.backward_and_step(loss)
 
     def _run_trained(self, forward: Forward, extractors: Sequence[nn.Module], images: Tensor) -> list[Tensor]:
         first, *others = extractors

@@ -10,7 +10,7 @@ from cpns.engine.memory.exemplars import quota
 from cpns.engine.methods.base import Method, Stage
 from cpns.engine.models.backbones import build_extractor
 from cpns.engine.runtime.runtime import Runtime
-from cpns.pipelines.plan import MIN_IMAGES_PER_RANK
+from cpns.pipelines.sampler import MIN_IMAGES_PER_RANK
 from cpns.pipelines.scenario import Scenario
 
 _MOST_VALUES = 2**31 - 1

@@ -6,7 +6,7 @@ from cpns.configs.errors import UserError
 from cpns.pipelines.datasets.base import Size, Source
 from cpns.pipelines.datasets.folders import pack_listed, require_training_images
 from cpns.pipelines.datasets.label_files import read_pairs
-from cpns.pipelines.index import Dataset, name_some
+from cpns.pipelines.index import Dataset, name_list
 
 
 def load_cub200(root: Path) -> Dataset:
@@ -37,7 +37,7 @@ def _read_column(path: Path, meaning: str, files: dict[str, str], allowed: set[s
     column = read_pairs(path, f"<image id> <{meaning}>")
     if faulty := [image_id for image_id in files if column.get(image_id) not in allowed]:
         raise UserError(
-            f"{path} has no valid entry ({meaning}) for image {name_some(faulty)}. "
+            f"{path} has no valid entry ({meaning}) for image {name_list(faulty)}. "
             "Restore it from the dataset."
         )
     return column

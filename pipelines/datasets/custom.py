@@ -13,7 +13,7 @@ from cpns.configs.components import own_class
 from cpns.configs.errors import UserError
 from cpns.pipelines.datasets.base import Source
 from cpns.pipelines.datasets.lists import order_classes
-from cpns.pipelines.index import Dataset, ImageSet, hash64, name_some, nfc
+from cpns.pipelines.index import Dataset, ImageSet, hash64, name_list, nfc
 
 
 class CustomDataset(ABC):
@@ -37,7 +37,7 @@ def load_custom(root: Path, target: str, options: dict[str, Any]) -> Dataset:
     if not (train and test):
         raise UserError(f"{target} gives no {'test' if train else 'training'} image.")
     if unknown := sorted({name for _, name in test} - set(names)):
-        raise UserError(f"{target} gives test classes that its training images lack: {name_some(unknown)}.")
+        raise UserError(f"{target} gives test classes that its training images lack: {name_list(unknown)}.")
     if _is_path(train[0][0]) != _is_path(test[0][0]):
         raise UserError(f"{target} must give paths in both splits, or arrays in both.")
     return Dataset(names, _image_set(train, names, target), _image_set(test, names, target))
@@ -66,7 +66,7 @@ def _image_set(samples: list[tuple[Any, str]], names: list[str], target: str) ->
         or arrays[0].ndim < 2
     ):
         raise UserError(
-            f"{target} gives images of {name_some(kinds)}. They must all be paths, or all uint8 arrays "
+            f"{target} gives images of {name_list(kinds)}. They must all be paths, or all uint8 arrays "
             "of one shape, [height, width, 3] or [height, width]."
         )
     pixels = np.stack(arrays)

@@ -11,8 +11,8 @@ import numpy as np
 from cpns.configs.errors import UserError
 from cpns.pipelines.datasets.image_names import is_hidden, is_image
 from cpns.pipelines.datasets.tar_cache import list_archive
-from cpns.pipelines.index import Dataset, ImageSet, PackedPaths, name_some
-from cpns.pipelines.reading import in_threads
+from cpns.pipelines.index import Dataset, ImageSet, PackedPaths, name_list
+from cpns.pipelines.reading import thread_map
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ def _walk(folder: str, prefix: str, ancestors: frozenset[str], skipped: list[str
 
 def _count_kinds(suffixes: list[str]) -> str:
     counts = [f"{count:,} {kind or 'with no extension'}" for kind, count in Counter(suffixes).most_common()]
-    return name_some(counts, 5) + (". Download those that are in iCloud" if ".icloud" in suffixes else "")
+    return name_list(counts, 5) + (". Download those that are in iCloud" if ".icloud" in suffixes else "")
 
 
 def _warn_of_skipped(folder: str | Path, suffixes: list[str]) -> None:
@@ -142,16 +142,16 @@ def pack_listed(folder: Path, groups: Iterable[list[str]]) -> ImageSet:
     """`pack_groups` for the names in a dataset's own lists, which outlive a file that was removed."""
     images = pack_groups(folder, map(sorted, groups))
     paths = images.paths or ()
-    exists = np.fromiter(in_threads(os.path.lexists, paths, each=16), bool, len(images))
+    exists = np.fromiter(thread_map(os.path.lexists, paths, each=16), bool, len(images))
     if missing := [paths[row] for row in np.flatnonzero(~exists).tolist()]:
-        log.warning("Leaving out %d files that are listed and missing: %s", len(missing), name_some(missing))
+        log.warning("Leaving out %d files that are listed and missing: %s", len(missing), name_list(missing))
     return images.select(np.flatnonzero(exists))
 
 
 def require_training_images(dataset: Dataset, home: Path) -> Dataset:
     counts = np.bincount(dataset.train.labels, minlength=len(dataset.class_names))
     if untrained := [dataset.class_names[label] for label in np.flatnonzero(counts == 0)]:
-        raise UserError(f"{home} has no training image of {name_some(untrained)}. Unpack the dataset again.")
+        raise UserError(f"{home} has no training image of {name_list(untrained)}. Unpack the dataset again.")
     return dataset
 
 
@@ -172,7 +172,7 @@ def list_classes(split: Path, folders: Sequence[str | None]) -> Iterator[list[st
         skipped.extend(others)
         return [f"{name}/{file}" for file in files]
 
-    yield from in_threads(list_class, folders)
+    yield from thread_map(list_class, folders)
     _warn_of_skipped(split, skipped)
 
 
@@ -186,7 +186,7 @@ def index_class_folders(split: Path, class_names: Sequence[str]) -> ImageSet:
     if len(absent) == len(class_names):
         raise UserError(f"{split} has no folder for any class. Put its images in {split}/<class name>/.")
     if absent:
-        log.warning("%s has no images of %s.", split, name_some(absent))
+        log.warning("%s has no images of %s.", split, name_list(absent))
     folders = [name if name in present else None for name in class_names]
     return pack_groups(split, list_classes(split, folders))
 
@@ -195,6 +195,6 @@ def refuse_unknown_classes(split: Path, class_names: Sequence[str]) -> None:
     unknown = sorted(set(class_folders(split)) - set(class_names))
     if unknown:
         raise UserError(
-            f"{split} has classes that the training images lack: {name_some(unknown)}. "
+            f"{split} has classes that the training images lack: {name_list(unknown)}. "
             "Give each class the same folder name in both splits."
         )

@@ -20,7 +20,7 @@ from cpns.pipelines.datasets.folders import (
 )
 from cpns.pipelines.datasets.imagenet_val import find_labels, label_flat_val
 from cpns.pipelines.datasets.tar_cache import list_archive
-from cpns.pipelines.index import Dataset, PackedPaths, name_some
+from cpns.pipelines.index import Dataset, PackedPaths, name_list
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def load_imagenet(root: Path, classes: int) -> Dataset:
     if members is None:
         return Dataset(names, index_class_folders(train, names), test)
     if empty := [f"{name}.tar" for name in names if not rows[name]]:
-        raise UserError(f"{train} has no images in {name_some(empty)}. Download or copy the archive again.")
+        raise UserError(f"{train} has no images in {name_list(empty)}. Download or copy the archive again.")
     return Dataset(names, select_groups(members, [rows[name] for name in names]), test)
 
 

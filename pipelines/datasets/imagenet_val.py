@@ -9,7 +9,7 @@ from pathlib import Path
 from cpns.configs.errors import UserError
 from cpns.pipelines.datasets.folders import select_groups
 from cpns.pipelines.datasets.label_files import read_lines, read_pairs
-from cpns.pipelines.index import ImageSet, PackedPaths, name_some
+from cpns.pipelines.index import ImageSet, PackedPaths, name_list
 
 _DEVKIT = "ILSVRC2012_devkit_t12"
 _GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
@@ -25,12 +25,12 @@ def label_flat_val(paths: PackedPaths, source: Path, wnids: list[str], names: li
     files = list(paths.names())
     wnid_of = _read_list(source, wnids) if source.name.endswith((".csv", ".txt")) else _read_devkit(source)
     if unlabelled := [file for file in files if _stem(file) not in wnid_of]:
-        raise UserError(f"{source} has no label for {name_some(unlabelled)}. Use the complete label file.")
+        raise UserError(f"{source} has no label for {name_list(unlabelled)}. Use the complete label file.")
     groups: dict[str, list[int]] = {}
     for row, file in enumerate(files):
         groups.setdefault(wnid_of[_stem(file)], []).append(row)
     if len(wnids) == 1000 and (unknown := sorted(set(groups) - set(wnids))):
-        raise UserError(f"{source} has classes that train/ lacks: {name_some(unknown)}. Use ILSVRC2012's.")
+        raise UserError(f"{source} has classes that train/ lacks: {name_list(unknown)}. Use ILSVRC2012's.")
     if groups.keys().isdisjoint(names):
         raise UserError(f"By {source}, {paths.prefix} has no image of any class in use. Check both.")
     return select_groups(paths, [groups.get(name, []) for name in names])

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from cpns.configs.errors import UserError
 from cpns.pipelines.datasets.folders import class_folders, image_files, loose_images
 from cpns.pipelines.datasets.public import public_reader
-from cpns.pipelines.index import name_some, nfc
+from cpns.pipelines.index import name_list, nfc
 
 log = logging.getLogger("cpns")
 
@@ -22,7 +22,7 @@ _RARER_TEST_NAMES = ("eval", "evaluation", "dev", "holdout")
 _IMAGE_FOLDERS = ("images", "jpegimages", "imgs", "img")
 
 
-def find_home(root: Path, adding: bool, settled: bool) -> Path:
+def find_dataset_root(root: Path, adding: bool, settled: bool) -> Path:
     """The folder that holds the classes or the splits, or is a public dataset's own.
 
     In `cpns add` a lone folder can be a class, and is one if the run has `settled` that already.
@@ -34,7 +34,7 @@ def find_home(root: Path, adding: bool, settled: bool) -> Path:
                 break
             if inner.name.lower() not in (*_IMAGE_FOLDERS, *TRAIN_NAMES, root.name.lower()):
                 raise UserError(
-                    f"{inner} could be one class, or hold the classes {name_some(parts)}. For those classes, "
+                    f"{inner} could be one class, or hold the classes {name_list(parts)}. For those classes, "
                     f"name {inner} itself. For one class, put an image directly in it."
                 )
         log.info("Looking for the classes in %s.", root := inner)
@@ -78,19 +78,19 @@ def find_splits(root: Path) -> tuple[Path, Path | None]:
     nested = bool(class_folders(train))
     if tests and (nested or not others):
         if unused := [*tests[1:], *others]:
-            log.info("Using %s and %s in %s, and not %s.", trains[0], tests[0], root, name_some(unused))
+            log.info("Using %s and %s in %s, and not %s.", trains[0], tests[0], root, name_list(unused))
         return _undoubled(train), _undoubled(root / tests[0])
     if not nested or (others and loose_images(train)):
         return root, None
     if others:
         raise UserError(
-            f"{train} could be a class or the training split, since {name_some(others)} lies beside it. "
+            f"{train} could be a class or the training split, since {name_list(others)} lies beside it. "
             f"If it is the split, name {train} itself. If it is a class, put an image directly in it."
         )
     return train, None
 
 
-def lowest_fifth(names: list[str]) -> NDArray[np.bool_]:
+def holdout_mask(names: list[str]) -> NDArray[np.bool_]:
     """Which of a class's images are held out where there is no test split: those with the lowest hashes.
 
     Nothing else enters, so a class is split alike whichever classes come with it, and wherever it lies.
@@ -122,5 +122,5 @@ def _warn_of_alike(root: Path, folders: list[str]) -> None:
         log.warning(
             "The classes are %s, and all have the same subfolders: %s. If those are the classes, name one of "
             "the folders itself, or call two of them train and test.",
-            *(name_some(folders), name_some(sorted(first))),
+            *(name_list(folders), name_list(sorted(first))),
         )

@@ -16,9 +16,9 @@ import numpy as np
 from cpns.configs.errors import UserError
 from cpns.pipelines.datasets.image_names import IMAGE_SUFFIXES
 from cpns.pipelines.datasets.label_files import read_lines, read_text
-from cpns.pipelines.datasets.layout import TEST_NAMES, TRAIN_NAMES, lowest_fifth
-from cpns.pipelines.index import Dataset, ImageSet, hash64, name_some, nfc
-from cpns.pipelines.reading import in_threads
+from cpns.pipelines.datasets.layout import TEST_NAMES, TRAIN_NAMES, holdout_mask
+from cpns.pipelines.index import Dataset, ImageSet, hash64, name_list, nfc
+from cpns.pipelines.reading import thread_map
 
 log = logging.getLogger("cpns")
 _FAULTS_NAMED = 50
@@ -62,13 +62,13 @@ def load_list(file: Path, hold_out: bool = True) -> Dataset:
     else:
         train, test = ([e for e in entries if e.split in names] for names in (TRAIN_NAMES, [scored]))
         if unused := sorted(splits - {*TRAIN_NAMES, scored}):
-            log.info("Testing on the split %s of %s, and not on %s.", scored, file, name_some(unused))
+            log.info("Testing on the split %s of %s, and not on %s.", scored, file, name_list(unused))
     if not hold_out:
         train = test
     names = order_classes({entry.label for entry in train})
     spellings = Counter(name.casefold() for name in names)
     if alike := [name for name in names if spellings[name.casefold()] > 1]:
-        log.warning("%s has classes that differ only in letter case: %s.", file, name_some(alike, 6))
+        log.warning("%s has classes that differ only in letter case: %s.", file, name_list(alike, 6))
     label_of = {name: label for label, name in enumerate(names)}
     _refuse(
         [f"{e.place}: the class {e.label} has no training image" for e in test if e.label not in label_of]
@@ -142,7 +142,7 @@ def _locate(entries: list[Entry]) -> list[str]:
         return os.path.realpath(path) if os.path.isfile(path := _whole_path(entry)) else None
 
     faults, first = [], dict[str, Entry]()
-    for entry, path in zip(entries, in_threads(real, entries, each=16), strict=True):
+    for entry, path in zip(entries, thread_map(real, entries, each=16), strict=True):
         if path is None:
             faults.append(f"{entry.place}: there is no file {_whole_path(entry)}")
         elif (earlier := first.setdefault(path, entry)) is not entry:
@@ -172,7 +172,7 @@ def _hold_out(entries: list[Entry], file: Path) -> tuple[list[Entry], list[Entry
     held = {
         entry
         for group in groups.values()
-        for entry, is_held in zip(group, lowest_fifth(list(map(_name, group))), strict=True)
+        for entry, is_held in zip(group, holdout_mask(list(map(_name, group))), strict=True)
         if is_held
     }
     log.info("%s has no test split, so a fifth of each class is held out.", file)

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from cpns.configs.errors import UserError
 from cpns.pipelines.datasets.image_names import is_hidden, is_image
-from cpns.pipelines.reading import in_threads
+from cpns.pipelines.reading import thread_map
 
 _MOST_PADDING = 2**20  # bytes of zeros after the last member; tar writes up to 10 KB unless told otherwise
 _BUFFER = 2 * tarfile.BLOCKSIZE  # the default is the file system's block, which can be megabytes
@@ -40,7 +40,7 @@ def scan_archive(path: str) -> TarIndex:
         return _pack(_list_members(path, outer[name], f"{name} in {path}"), f"{folder}/")
 
     # There is a seek for each image, so the inner archives are read side by side.
-    scanned = in_threads(scan_folder, folders)
+    scanned = thread_map(scan_folder, folders)
     bar = tqdm(scanned, "Indexing", len(folders), leave=False, unit="class", disable=None, delay=2)
     names, tables = zip(*bar, _pack(outer, ""), strict=True)
     table = np.concatenate(tables)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cpns.pipelines.augment.policy import Policy
 from cpns.pipelines.index import ImageSet
-from cpns.pipelines.plan import Request
+from cpns.pipelines.sampler import Request
 
 Batches = Generator[Tensor, None, None]
 

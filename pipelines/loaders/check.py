@@ -13,7 +13,7 @@ from cpns.pipelines.augment.pillow_views import render
 from cpns.pipelines.augment.policy import Policy
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loaders.base import Loader
-from cpns.pipelines.plan import Request
+from cpns.pipelines.sampler import Request
 
 _IMAGES = 8
 # The limit on a view's mean absolute error, in 8-bit levels. Decoders and resampling round differently,

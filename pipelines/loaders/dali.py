@@ -28,8 +28,8 @@ from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loaders.base import Batches, Loader
 from cpns.pipelines.loaders.check import check_loader
 from cpns.pipelines.loaders.dali_samples import Feed, Sample, make_feed, read_sample
-from cpns.pipelines.plan import Request
 from cpns.pipelines.reading import READERS
+from cpns.pipelines.sampler import Request
 
 log = logging.getLogger(__name__)
 dali: Any = nvidia.dali  # its type stubs lack the constants and the backend's functions

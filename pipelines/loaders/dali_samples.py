@@ -12,8 +12,8 @@ from cpns.pipelines.augment.pillow_views import crop_views
 from cpns.pipelines.augment.policy import Policy
 from cpns.pipelines.decode import JPEG_END, load_picture, read_file, require_size, turn_upright
 from cpns.pipelines.index import ImageSet
-from cpns.pipelines.plan import Request
 from cpns.pipelines.reading import decoding
+from cpns.pipelines.sampler import Request
 
 Feed = dict[str, list[NDArray[np.uint8]] | NDArray[np.int32] | NDArray[np.float32]]
 

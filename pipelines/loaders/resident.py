@@ -14,8 +14,8 @@ from cpns.pipelines.augment.policy import Policy
 from cpns.pipelines.decode import load_picture, read_file, require_size
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loaders.base import Batches, Loader
-from cpns.pipelines.plan import Request
-from cpns.pipelines.reading import in_threads
+from cpns.pipelines.reading import thread_map
+from cpns.pipelines.sampler import Request
 
 
 class ResidentLoader(Loader):
@@ -45,7 +45,7 @@ def _all_pixels(images: ImageSet, size: int) -> NDArray[np.uint8]:
         return np.ascontiguousarray(images.pixels)
     pixels = np.empty((len(images), size, size, 3), np.uint8)
     for row, encoded in enumerate(
-        in_threads(read_file, images.paths, each=16) if images.paths else [None] * len(images)
+        thread_map(read_file, images.paths, each=16) if images.paths else [None] * len(images)
     ):
         picture = np.asarray(load_picture(images, row, encoded))
         require_size(images, row, picture.shape[:2], size)

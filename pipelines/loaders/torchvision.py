@@ -17,7 +17,7 @@ from cpns.pipelines.augment.pillow_views import render
 from cpns.pipelines.augment.policy import Policy
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loaders.base import Batches, Loader
-from cpns.pipelines.plan import Request
+from cpns.pipelines.sampler import Request
 
 # Few, so that all threads share a batch and a stop waits for little.
 _IMAGES_A_JOB = 8

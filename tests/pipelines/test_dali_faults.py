@@ -9,14 +9,14 @@ import torch
 from PIL import Image
 
 from cpns.configs.errors import UserError
-from cpns.pipelines import screening
+from cpns.pipelines import file_check
 from cpns.pipelines.augment.policy import Policy
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loaders import dali_samples
 from cpns.pipelines.loaders.choice import open_loader
-from cpns.pipelines.plan import Request
+from cpns.pipelines.sampler import Request
+from cpns.pipelines.scan import unreadable_files
 from cpns.pipelines.scenario import Scenario
-from cpns.pipelines.survey import unreadable_files
 
 pytest.importorskip("nvidia.dali")
 POLICY = Policy(16, "resized", 0, True, 0, "none", 0, (0.5,) * 3, (0.25,) * 3)
@@ -80,6 +80,6 @@ def test_the_files_of_several_batches_are_opened_at_once(loader, tmp_path, monke
 
 def test_the_start_up_screening_opens_files_at_once(tmp_path, monkeypatch):
     images, together, seen = files(tmp_path, "jpg", 48), threading.Barrier(48), []
-    monkeypatch.setattr(screening, "require_supported", lambda _: seen.append(together.wait(60)))
+    monkeypatch.setattr(file_check, "require_supported", lambda _: seen.append(together.wait(60)))
     unreadable_files(Scenario(["a"], [], images, images.select([])))
     assert sorted(seen) == list(range(48))

@@ -12,7 +12,7 @@ import torch
 from cpns.pipelines.augment.policy import Policy
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loaders.choice import open_loader
-from cpns.pipelines.plan import Request
+from cpns.pipelines.sampler import Request
 from photos import photos
 
 pytest.importorskip("nvidia.dali")

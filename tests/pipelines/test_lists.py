@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from cpns.configs.errors import UserError
-from cpns.pipelines.datasets.own_images import load_folder
+from cpns.pipelines.datasets.image_folder import load_folder
 from folders import CLASSES, command, learn, write_classes
 from support import ON_CPU, TINY, results_of
 

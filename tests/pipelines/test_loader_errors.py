@@ -7,10 +7,10 @@ from PIL import Image, ImageFile
 
 from cpns.configs.errors import UserError
 from cpns.pipelines.augment.pillow_views import evaluation_tensor
-from cpns.pipelines.decode import decode, our_pillow_limits
+from cpns.pipelines.decode import decode, pillow_limits
+from cpns.pipelines.file_check import CheckLevel, check_file
 from cpns.pipelines.index import Conversion
 from cpns.pipelines.loaders.check import check_loader
-from cpns.pipelines.screening import Look, screen
 from loading import (
     PAD,
     RESIZED,
@@ -83,14 +83,14 @@ def test_an_image_past_the_pixel_limit_is_refused_undecoded(
         with warnings.catch_warnings(), pytest.raises(UserError, match=r"vast\.jpg: .* 210,000,000 pixels"):
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
             attempt()
-    with our_pillow_limits():
-        assert "210,000,000" in screen(str(path), Look.HEADER).fault
+    with pillow_limits():
+        assert "210,000,000" in check_file(str(path), CheckLevel.HEADER).fault
 
 
 @pytest.mark.filterwarnings("error")
 def test_a_200_megapixel_photo_is_within_the_limit(tmp_path):
-    with our_pillow_limits():
-        assert not screen(str(claiming(tmp_path / "phone.jpg", 12_288, 16_384)), Look.HEADER).fault
+    with pillow_limits():
+        assert not check_file(str(claiming(tmp_path / "phone.jpg", 12_288, 16_384)), CheckLevel.HEADER).fault
 
 
 @every_loader

@@ -13,7 +13,7 @@ from torchvision import transforms
 from cpns.pipelines.augment.draws import draw_crop_boxes
 from cpns.pipelines.augment.pillow_views import evaluation_tensor
 from cpns.pipelines.index import Conversion
-from cpns.pipelines.plan import Request
+from cpns.pipelines.sampler import Request
 from loading import (
     DALI,
     DEVICE,
@@ -178,5 +178,5 @@ def test_an_evaluation_can_interrupt_an_endless_training_stream(name, small):
 def test_pillows_threads_change_no_pixel(views, photos):
     policy = replace(RESIZED, autoaugment="imagenet")
     requests = [request(np.arange(count) % 6, views, seed=count) for count in (19, 1, 8, 32, 9)]
-    in_turn, in_threads = (load("torchvision", policy, photos, requests, workers) for workers in (0, 3))
-    np.testing.assert_array_equal(in_threads, in_turn)
+    in_turn, thread_map = (load("torchvision", policy, photos, requests, workers) for workers in (0, 3))
+    np.testing.assert_array_equal(thread_map, in_turn)

@@ -9,10 +9,10 @@ import pytest
 from PIL import Image
 
 from cpns.configs.errors import UserError
-from cpns.pipelines import survey
+from cpns.pipelines import scan
 from cpns.pipelines.datasets.base import load_dataset
 from cpns.pipelines.datasets.folders import find_images
-from cpns.pipelines.datasets.own_images import load_folder
+from cpns.pipelines.datasets.image_folder import load_folder
 from cpns.pipelines.scenario import Scenario, build_scenario, class_order, split_into_tasks
 
 COMPOSED, DECOMPOSED = "caf\u00e9", "cafe\u0301"
@@ -159,9 +159,7 @@ def test_a_link_upwards_brings_in_no_other_class_and_a_broken_one_is_named(tmp_p
 
 def faults(root):
     dataset = load_folder(root)
-    found = survey.take_survey(
-        Scenario(dataset.class_names, [], dataset.train, dataset.test), own_images=True
-    )
+    found = scan.scan_images(Scenario(dataset.class_names, [], dataset.train, dataset.test), own_images=True)
     return {Path(path).relative_to(root).as_posix(): cause for path, cause in found.faults.items()}
 
 
@@ -175,8 +173,8 @@ def test_a_cut_file_is_named_at_start_and_a_trailer_is_no_fault(kind, tmp_path):
 
 
 def test_these_faults_are_named_at_start_however_many_files_there_are(tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "FEW_FILES", 1)
-    monkeypatch.setattr(survey, "_SAMPLED_FILES", 1)
+    monkeypatch.setattr(scan, "FEW_FILES", 1)
+    monkeypatch.setattr(scan, "_SAMPLED_FILES", 1)
     write(tmp_path, *numbered("a", 30), "b/IMG_2.HEIC", "b/2.nef")
     write(tmp_path, *numbered("a/cut", 9), content=JPEG[:-50])
     write(tmp_path, "a/empty.jpg", content=b"")

@@ -13,7 +13,7 @@ from cpns.engine.models.backbones import build_extractor
 from cpns.engine.runtime.choices import resolve_runtime
 from cpns.engine.training.bank import FeatureBank
 from cpns.engine.training.data import make_loader, make_scenario
-from cpns.pipelines.plan import Request
+from cpns.pipelines.sampler import Request
 from support import CPU, tiny_config
 
 

@@ -27,7 +27,7 @@ def test_replaying_recorded_steps_equals_running_them(monkeypatch, optimizer):
         method, step = make_step("train.clip_norm=5", f"train.later.optimizer={optimizer}")
         for index in range(14):
             labels = (LABELS[: 4 if index % 5 == 4 else 6] * index) % 8
-            step.optimizers.set_rates(index)
+            step.optimizers.set_learning_rates(index)
             step(random_images(2 * len(labels), seed=index), labels)
         return method.state_dict(), step.meter.read(14, "")
 
@@ -204,7 +204,7 @@ def test_a_replay_is_judged_by_the_difference_between_two_eager_steps(monkeypatc
 @pytest.mark.parametrize("is_faulty", [False, True])
 def test_muon_may_magnify_a_replays_rounding_but_not_skip_its_filters(monkeypatch, is_faulty):
     """Only the graph sums in another order, so two eager steps agree to the bit."""
-    turn, noise = Muon._turn, torch.Generator().manual_seed(0)
+    turn, noise = Muon._muon_update, torch.Generator().manual_seed(0)
 
     def rounded_otherwise(self, filters, gradient, rate, beta):
         if is_recording():
@@ -212,7 +212,7 @@ def test_muon_may_magnify_a_replays_rounding_but_not_skip_its_filters(monkeypatc
         turn(self, filters, gradient, rate * 0 if is_faulty and is_recording() else rate, beta)
 
     capture_on_cpu(monkeypatch)
-    monkeypatch.setattr(Muon, "_turn", rounded_otherwise)
+    monkeypatch.setattr(Muon, "_muon_update", rounded_otherwise)
     settings = ("method=finetune", "plugin=none", "model.widths=[32,64,128]", "model.strides=[2,2,2]")
     assert (
         graphs_survive("runtime.precision=bf16", "train.later.optimizer=muon", *settings, views=1)

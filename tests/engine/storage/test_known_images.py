@@ -71,10 +71,10 @@ def test_a_copied_dataset_resumes_and_classes_that_are_not_begun_may_change(data
 
 
 def test_a_set_that_is_only_sampled_still_notices_swapped_classes(data, tmp_path, monkeypatch, capsys):
-    from cpns.pipelines import survey
+    from cpns.pipelines import scan
 
-    monkeypatch.setattr(survey, "FEW_FILES", 1)
-    monkeypatch.setattr(survey, "_SAMPLED_FILES", 1)
+    monkeypatch.setattr(scan, "FEW_FILES", 1)
+    monkeypatch.setattr(scan, "_SAMPLED_FILES", 1)
     assert learn(data, tmp_path / "run", "scenario.max_tasks=1") == learn(data, tmp_path / "run") == 0
     swap(data / "train/cat", data / "train/dog")
     assert learn(data, tmp_path / "run") == 1

@@ -16,7 +16,7 @@ from cpns.configs.compose import load_config
 from cpns.configs.errors import UserError
 from cpns.engine import api, cli, load
 from cpns.engine.training.learner import _steps_done
-from cpns.pipelines.plan import StagePlan
+from cpns.pipelines.sampler import StageSampler
 from folders import write_classes
 from support import ON_CPU, ROOT, SMALLEST, checkpoint_of, probe, results_of, same_weights, train
 
@@ -90,7 +90,9 @@ def test_a_first_version_checkpoint_of_many_ranks_goes_on_at_its_epoch(tmp_path)
     """It has no length of an epoch. On 8 ranks that was a step shorter than on one."""
     stored = checkpoint_of(V1 / "interrupted")["progress"]
     assert (stored["steps_per_epoch"], stored["ranks"]) == (None, 1)
-    plan = StagePlan(np.arange(5000), seed=1, task=1, stage=2, epochs=200, views=1, batch_size=128, ranks=1)
+    plan = StageSampler(
+        np.arange(5000), seed=1, task=1, stage=2, epochs=200, views=1, batch_size=128, ranks=1
+    )
     assert _steps_done(stored | {"ranks": 8, "step": 100 * 39 + 5}, 2, plan) == 100 * 40 + 5
 
 

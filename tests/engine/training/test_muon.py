@@ -42,8 +42,10 @@ def descend(steps, device="cpu", kind="fused", layout=torch.channels_last, **opt
     schedule = Schedule(9, RATE, DECAY, optimizer="muon")
     optimizers = Optimizers([(weights, schedule)], kind=kind, device=torch.device(device), **options)
     for slopes in steps:
-        optimizers.clear_gradients()
-        optimizers.minimise(sum((w * w.new_tensor(s)).sum() for w, s in zip(weights, slopes, strict=True)))
+        optimizers.zero_grad()
+        optimizers.backward_and_step(
+            sum((w * w.new_tensor(s)).sum() for w, s in zip(weights, slopes, strict=True))
+        )
     return [weight.detach().cpu().numpy() for weight in weights]
 
 

@@ -44,8 +44,8 @@ def descend(kind, device, slopes, *, clip_norm=None, scale_loss=False):
     }
     optimizers = Optimizers([([weight], Schedule(9, 0.1, 0.5))], capturable=False, **settings)
     for slope in slopes:
-        optimizers.clear_gradients()
-        optimizers.minimise((weight * slope).sum())
+        optimizers.zero_grad()
+        optimizers.backward_and_step((weight * slope).sum())
     return weight.item()
 
 

@@ -16,7 +16,7 @@ SETTINGS = (
 
 def train_as_if_on(ranks, folder, settings, start=None):
     """One process with the plan of so many. Returns its checkpoints, and each step's place, view and rate."""
-    checkpoints, steps, write, plan = [], [], RunFolder.write_checkpoint, learner.StagePlan
+    checkpoints, steps, write, plan = [], [], RunFolder.write_checkpoint, learner.StageSampler
     if start:
         with RunFolder(folder).claim():
             write(RunFolder(folder), start)
@@ -30,7 +30,9 @@ def train_as_if_on(ranks, folder, settings, start=None):
             real(monitor, step, batch)
 
         patch.setattr(StageMonitor, "after_step", after_step)
-        patch.setattr(learner, "StagePlan", lambda *given, **named: plan(*given, **named | {"ranks": ranks}))
+        patch.setattr(
+            learner, "StageSampler", lambda *given, **named: plan(*given, **named | {"ranks": ranks})
+        )
         patch.setattr(RunFolder, "write_checkpoint", lambda *a: (checkpoints.append(a[1]), write(*a)))
         train(folder, *settings)
     return checkpoints, steps

@@ -127,7 +127,7 @@ def test_several_ranks_meet_seldom_and_yet_within_ten_seconds(monkeypatch, paces
     """In the last case every eighth step prepares the next eight."""
     now, meetings = [0.0], [0.0]
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    ranks = Mock(world_size=2, is_main=True, largest=lambda *numbers: numbers)
+    ranks = Mock(world_size=2, is_main=True, all_max=lambda *numbers: numbers)
     keeper = saver.Saver(Mock(), 1e9, ranks, StopSignals())
     keeper.begin_stage()
     for step in range(4000):

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from cpns.pipelines.archives import ArchivePaths
 from cpns.pipelines.decode import open_picture
+from cpns.pipelines.file_check import CheckLevel, FileCheck, check_file
 from cpns.pipelines.index import ImageSet, hash64
-from cpns.pipelines.reading import in_threads
+from cpns.pipelines.reading import thread_map
 from cpns.pipelines.scenario import Scenario
-from cpns.pipelines.screening import Finding, Look, screen
 
 log = logging.getLogger("cpns")
 
@@ -20,18 +20,18 @@ FEW_FILES = 20_000  # so many take a few seconds to read
 _SAMPLED_FILES = 4_000  # of a larger set, though never under two of each class in each split
 _DEEP_FILES_DECODED = 256
 
-MARK = np.dtype([("label", "<i4"), ("key", "<u8"), ("size", "<i8"), ("digest", "<u8")])
-Marks = NDArray[np.void]  # a MARK for each image
+FILE_RECORD = np.dtype([("label", "<i4"), ("key", "<u8"), ("size", "<i8"), ("digest", "<u8")])
+FileRecords = NDArray[np.void]  # a FILE_RECORD for each image
 
 
 @dataclass(frozen=True)
-class Survey:
-    marks: dict[str, Marks]  # by split
+class ScanResult:
+    records: dict[str, FileRecords]  # by split
     faults: dict[str, str]  # the causes, by path
     grey_bits: int | None  # how many the 16-bit grey files use, if there are any
 
 
-def take_survey(scenario: Scenario, own_images: bool) -> Survey:
+def scan_images(scenario: Scenario, own_images: bool) -> ScanResult:
     """A user's own files get a closer look than a benchmark's."""
     count = len(scenario.train) + len(scenario.test)
     sampled = count if count <= FEW_FILES else max(2, _SAMPLED_FILES // (2 * len(scenario.class_names)))
@@ -39,20 +39,22 @@ def take_survey(scenario: Scenario, own_images: bool) -> Survey:
         log.info("Checking %s image files.", f"{count:,}")
     marks, faults, deep = {}, {}, []
     for split, images in scenario.splits.items():
-        marks[split] = own = np.zeros(len(images), MARK)
+        marks[split] = own = np.zeros(len(images), FILE_RECORD)
         own["label"], own["key"] = images.labels, images.keys()
         if images.paths is None:
             assert images.pixels is not None
             own["digest"] = [hash64(pixels.tobytes()) for pixels in images.pixels]
             continue
-        looks = np.full(len(images), Look.ENDING if own_images or len(images) <= FEW_FILES else Look.SIZE)
+        looks = np.full(
+            len(images), CheckLevel.ENDING if own_images or len(images) <= FEW_FILES else CheckLevel.SIZE
+        )
         for rows in images.rows_by_label().values():
             # The lowest keys, so that a sample of any size holds every smaller one.
-            looks[rows[np.argsort(own["key"][rows])[:sampled]]] = Look.HEADER
+            looks[rows[np.argsort(own["key"][rows])[:sampled]]] = CheckLevel.HEADER
         sizes, digests = own["size"], own["digest"]
         if isinstance(images.paths, ArchivePaths):
             sizes[:] = images.paths.extents[:, 1]  # its index has them, which spares a million calls
-        rows = np.flatnonzero((looks > Look.SIZE) | (sizes == 0))
+        rows = np.flatnonzero((looks > CheckLevel.SIZE) | (sizes == 0))
         findings = _screen_all(images.select(rows), looks[rows].tolist())
         for row, finding in zip(rows.tolist(), findings, strict=True):
             sizes[row], digests[row] = finding.size, finding.digest
@@ -67,7 +69,7 @@ def take_survey(scenario: Scenario, own_images: bool) -> Survey:
     for own in marks.values():
         is_unpacked = own["label"] < scenario.unpacked_classes
         own["size"][is_unpacked] = own["digest"][is_unpacked] = 0
-    return Survey(marks, faults, _grey_bits(deep) if own_images and not faults else None)
+    return ScanResult(marks, faults, _grey_bits(deep) if own_images and not faults else None)
 
 
 def unreadable_files(scenario: Scenario) -> dict[str, str]:
@@ -76,19 +78,19 @@ def unreadable_files(scenario: Scenario) -> dict[str, str]:
         path: finding.fault
         for images in scenario.splits.values()
         for path, finding in zip(
-            images.paths or (), _screen_all(images, [Look.PIXELS] * len(images)), strict=True
+            images.paths or (), _screen_all(images, [CheckLevel.PIXELS] * len(images)), strict=True
         )
         if finding.fault
     }
 
 
-def _screen_all(images: ImageSet, looks: list[Look]) -> Iterator[Finding]:
+def _screen_all(images: ImageSet, looks: list[CheckLevel]) -> Iterator[FileCheck]:
     # Few files are shared out singly, so that all the readers wait at once.
     each = min(64, 1 + len(images) // 1000)
-    return in_threads(lambda pair: screen(*pair), zip(images.paths or (), looks, strict=False), each)
+    return thread_map(lambda pair: check_file(*pair), zip(images.paths or (), looks, strict=False), each)
 
 
-def _warn_of_copies(train: Marks, test: Marks) -> None:
+def _warn_of_copies(train: FileRecords, test: FileRecords) -> None:
     read = test["digest"][test["digest"] != 0]
     if copies := np.count_nonzero(np.isin(read, train["digest"])):
         log.warning(

@@ -11,10 +11,10 @@ from cpns.pipelines.decode import (
     PNG_END,
     UnreadableImages,
     file_size,
-    naming_faults,
     open_file,
     refuse_foreign,
     refuse_image,
+    reporting_unreadable,
     require_supported,
 )
 from cpns.pipelines.index import hash64
@@ -24,7 +24,7 @@ _LARGE_FILE = 1_000_000  # bytes; a photo past the pixel limit has many more
 _PIECES, _PIECE = 4, 2**16  # a digest covers so many evenly spread pieces, of so many bytes
 
 
-class Look(IntEnum):
+class CheckLevel(IntEnum):
     """How close it is. Each includes those before it."""
 
     SIZE = 0  # the file is not opened
@@ -33,45 +33,45 @@ class Look(IntEnum):
     PIXELS = 3
 
 
-class Finding(NamedTuple):
+class FileCheck(NamedTuple):
     size: int = 0
     digest: int = 0  # 0 where none was taken
     is_deep: bool = False  # it has more than 8 bits a channel
     fault: str | None = None
 
 
-def screen(path: str, look: Look) -> Finding:
+def check_file(path: str, look: CheckLevel) -> FileCheck:
     try:
         refuse_foreign(path)
-        with naming_faults(path):
+        with reporting_unreadable(path):
             return _screen(path, look)
     except UnreadableImages as error:
         is_broken_link = os.path.islink(path) and not os.path.exists(path)
-        return Finding(fault="it is a broken link" if is_broken_link else error.causes[path])
+        return FileCheck(fault="it is a broken link" if is_broken_link else error.causes[path])
 
 
-def _screen(path: str, look: Look) -> Finding:
-    if look == Look.SIZE:
-        return Finding(file_size(path) or refuse_image(path, "the file is empty"))
+def _screen(path: str, look: CheckLevel) -> FileCheck:
+    if look == CheckLevel.SIZE:
+        return FileCheck(file_size(path) or refuse_image(path, "the file is empty"))
     with open_file(path) as file:
         size = file.seek(0, os.SEEK_END) or refuse_image(path, "the file is empty")
         file.seek(max(size - len(PNG_END), 0))
         closed = file.read().endswith((JPEG_END, PNG_END))
-        if closed and look == Look.ENDING and size < _LARGE_FILE:
-            return Finding(size)
-        digest = _digest(file, size) if look >= Look.HEADER else 0
+        if closed and look == CheckLevel.ENDING and size < _LARGE_FILE:
+            return FileCheck(size)
+        digest = _digest(file, size) if look >= CheckLevel.HEADER else 0
         picture = Image.open(file)
         require_supported(picture)
         # Pillow reads 16-bit colour as 8-bit RGB, and only its decoder's arguments tell.
         is_deep = picture.mode.startswith("I") or (picture.format != "BMP" and ";16" in str(picture.tile))
         # Only a decoder can tell a cut file from one with a trailer, such as a motion photo's video.
-        in_doubt = not closed and (look >= Look.HEADER or picture.format in ("JPEG", "MPO", "PNG"))
-        if in_doubt or look == Look.PIXELS or (look == Look.HEADER and not _verifies(picture)):
+        in_doubt = not closed and (look >= CheckLevel.HEADER or picture.format in ("JPEG", "MPO", "PNG"))
+        if in_doubt or look == CheckLevel.PIXELS or (look == CheckLevel.HEADER and not _verifies(picture)):
             picture = Image.open(file)
             picture.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size
             with decoding:
                 picture.load()
-    return Finding(size, digest, is_deep)
+    return FileCheck(size, digest, is_deep)
 
 
 def _digest(file: IO[bytes], size: int) -> int:

@@ -45,7 +45,7 @@ def batches_in_an_epoch(images: int, batch_size: int, min_tail: int, ranks: int)
 
 
 @dataclass(frozen=True)
-class PlannedBatch:
+class GlobalBatch:
     """A global batch."""
 
     epoch: int
@@ -53,7 +53,7 @@ class PlannedBatch:
     view_seeds: NDArray[np.uint64]  # [views, b]
 
 
-class StagePlan:
+class StageSampler:
     """Every epoch is one uniform shuffle of `ids`, cut into full batches and a tail."""
 
     def __init__(
@@ -97,10 +97,10 @@ class StagePlan:
         epoch, index = divmod(step, steps_per_epoch)
         return min(epoch * self.steps_per_epoch + min(index, self.steps_per_epoch - 1), self.steps - 1)
 
-    def __iter__(self) -> Iterator[PlannedBatch]:
+    def __iter__(self) -> Iterator[GlobalBatch]:
         return self.starting_at(0)
 
-    def starting_at(self, first_step: int) -> Iterator[PlannedBatch]:
+    def starting_at(self, first_step: int) -> Iterator[GlobalBatch]:
         for step in range(first_step, self.steps):
             epoch, index = divmod(step, self.steps_per_epoch)
             if index == 0 or step == first_step:
@@ -108,7 +108,7 @@ class StagePlan:
                 order = random.permutation(self._ids)
                 view_seeds = draw_view_seeds(random, self.views, len(order))
             part = slice(self._edges[index], self._edges[index + 1])
-            yield PlannedBatch(epoch, order[part], view_seeds[:, part])
+            yield GlobalBatch(epoch, order[part], view_seeds[:, part])
 
 
 @dataclass(frozen=True)

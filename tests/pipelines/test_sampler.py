@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from cpns.pipelines.plan import StagePlan, rank_slice
+from cpns.pipelines.sampler import StageSampler, rank_slice
 
 
 def plan(images, **changes):
     settings = {"seed": 1, "task": 2, "stage": 0, "epochs": 2, "views": 2, "batch_size": 128, "ranks": 1}
-    return StagePlan(np.arange(images) * 3, **settings | changes)
+    return StageSampler(np.arange(images) * 3, **settings | changes)
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from cpns.engine.runtime.runtime import Runtime
 from cpns.engine.runtime.streams import fork, on_stream
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loaders.base import Loader
-from cpns.pipelines.plan import PlannedBatch, Request, StagePlan, rank_slice
+from cpns.pipelines.sampler import GlobalBatch, Request, StageSampler, rank_slice
 
 
 def to_device(array: NDArray[np.int64], device: torch.device) -> Tensor:
@@ -34,23 +34,23 @@ def to_device(array: NDArray[np.int64], device: torch.device) -> Tensor:
 
 @dataclass(frozen=True)
 class StepInput:
-    batch: PlannedBatch
+    batch: GlobalBatch
     own: Request  # this rank's part of it
     pixels: Tensor  # [views · own images, 3, size, size]
     labels: Tensor  # of the global batch
     features: list[Tensor]  # the fixed extractors' joined features of `pixels`, or nothing
 
 
-class Feed:
+class Prefetcher:
     def __init__(
-        self, plan: StagePlan, loader: Loader, images: ImageSet, fixed: FrozenStack, runtime: Runtime
+        self, plan: StageSampler, loader: Loader, images: ImageSet, fixed: FrozenStack, runtime: Runtime
     ) -> None:
         self._plan, self._loader, self._images = plan, loader, images
         self._fixed, self._runtime = fixed, runtime
         self._ahead = runtime.steps_ahead(plan.views)
         self._rows_seen: set[int] = set()
 
-    def own_part(self, batch: PlannedBatch) -> Request:
+    def rank_request(self, batch: GlobalBatch) -> Request:
         own = rank_slice(len(batch.ids), self._runtime.ranks.rank, self._runtime.ranks.world_size)
         return Request(batch.ids[own], batch.view_seeds[:, own])
 
@@ -60,28 +60,26 @@ class Feed:
         planned = self._plan.starting_at(first_step - first_step % length)
         chunks, requested = tee(iter(lambda: list(islice(planned, length)), []))
         with closing(self._loader.batches(self._images, map(self._request, requested))) as batches:
-            inputs = self._ahead_of_use(chunks, batches) if self._ahead else self._in_turn(chunks, batches)
+            inputs = self._prefetched(chunks, batches) if self._ahead else self._in_turn(chunks, batches)
             yield from islice(inputs, first_step % length, None)
 
-    def _request(self, chunk: list[PlannedBatch]) -> Request:
-        parts = [self.own_part(batch) for batch in chunk]
+    def _request(self, chunk: list[GlobalBatch]) -> Request:
+        parts = [self.rank_request(batch) for batch in chunk]
         seeds = np.concatenate([part.view_seeds for part in parts], axis=1)
         return Request(np.concatenate([part.ids for part in parts]), seeds)
 
-    def _labels(self, chunk: list[PlannedBatch]) -> Tensor:
+    def _labels(self, chunk: list[GlobalBatch]) -> Tensor:
         ids = np.concatenate([batch.ids for batch in chunk])
         return to_device(self._images.labels[ids], self._runtime.device)
 
-    def _in_turn(
-        self, chunks: Iterator[list[PlannedBatch]], batches: Iterator[Tensor]
-    ) -> Iterator[StepInput]:
+    def _in_turn(self, chunks: Iterator[list[GlobalBatch]], batches: Iterator[Tensor]) -> Iterator[StepInput]:
         for (batch,) in chunks:
             with self._runtime.clock.waiting_for_data():
                 pixels = next(batches)
-            yield StepInput(batch, self.own_part(batch), pixels, self._labels([batch]), [])
+            yield StepInput(batch, self.rank_request(batch), pixels, self._labels([batch]), [])
 
-    def _ahead_of_use(
-        self, chunks: Iterator[list[PlannedBatch]], batches: Iterator[Tensor]
+    def _prefetched(
+        self, chunks: Iterator[list[GlobalBatch]], batches: Iterator[Tensor]
     ) -> Iterator[StepInput]:
         stream, ready = self._runtime.ahead_stream, None
         trained: deque[torch.cuda.Event] = deque()
@@ -101,7 +99,7 @@ class Feed:
         if ready:
             yield from self._steps_of(ready[0], *ready[1]())
 
-    def _prepare(self, chunk: list[PlannedBatch], pixels: Tensor) -> list[Tensor]:
+    def _prepare(self, chunk: list[GlobalBatch], pixels: Tensor) -> list[Tensor]:
         return [pixels, self._labels(chunk), *([self._features(pixels)] if self._fixed.width else [])]
 
     def _features(self, pixels: Tensor) -> Tensor:
@@ -116,9 +114,9 @@ class Feed:
             return torch.cat(self._fixed(padded, runtime.forward(usual)), dim=1)[: len(pixels)]
 
     def _steps_of(
-        self, chunk: list[PlannedBatch], pixels: Tensor, labels: Tensor, *features: Tensor
+        self, chunk: list[GlobalBatch], pixels: Tensor, labels: Tensor, *features: Tensor
     ) -> Iterator[StepInput]:
-        parts = [self.own_part(batch) for batch in chunk]
+        parts = [self.rank_request(batch) for batch in chunk]
         sizes = [len(part.ids) for part in parts]
         # The chunk's rows are view after view, and so are a step's.
         by_step = [

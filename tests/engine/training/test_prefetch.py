@@ -12,9 +12,9 @@ from cpns.engine.models.backbones import build_extractor
 from cpns.engine.runtime.choices import resolve_runtime, steps_ahead
 from cpns.engine.runtime.ranks import Ranks
 from cpns.engine.training.data import make_loader
-from cpns.engine.training.feed import Feed
+from cpns.engine.training.prefetch import Prefetcher
 from cpns.pipelines.index import ImageSet
-from cpns.pipelines.plan import StagePlan, rank_slice
+from cpns.pipelines.sampler import StageSampler, rank_slice
 from support import GPU, pooled, tiny_config
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -34,17 +34,17 @@ def test_any_chunk_gives_each_step_its_own_views_labels_and_features(seed, loade
     sizes = {"batch_size": draw.choice([6, 16, 25, 128]), "min_tail": draw.choice([0, 12])}
     config.train.batch_size, config.train.min_tail = sizes.values()
     config.runtime.steps_ahead, config.eval.batch_size = ahead, 1
-    plan = StagePlan(
+    plan = StageSampler(
         np.arange(draw.randint(3, 90)), seed=1, task=0, stage=0, epochs=3, views=views, ranks=count, **sizes
     )
     runtime, first = resolve_runtime(config, ranks, lambda: 0), draw.randrange(plan.steps)
     extractors = [build_extractor(config.model).to(DEVICE).eval() for _ in range(2)]
     with closing(make_loader(loader_name, config, ranks)) as loader:
-        feed = Feed(plan, loader, IMAGES, runtime.freeze(extractors), runtime)
+        feed = Prefetcher(plan, loader, IMAGES, runtime.freeze(extractors), runtime)
         whole, resumed = list(feed.starting_at(0)), list(feed.starting_at(first))
         for fed, batch in zip(whole, plan, strict=True):
             assert fed.own.ids.tolist() == batch.ids[rank_slice(len(batch.ids), ranks.rank, count)].tolist()
-            (alone,) = loader.batches(IMAGES, [feed.own_part(batch)])
+            (alone,) = loader.batches(IMAGES, [feed.rank_request(batch)])
             assert torch.equal(fed.pixels, alone) and fed.labels.tolist() == batch.ids.tolist()
             expected = torch.cat([pooled(extractor, alone) for extractor in extractors], dim=1)
             tolerance = 1e-2 if DEVICE.type == "cuda" else 1e-5  # a GPU's convolutions are TF32
@@ -55,14 +55,14 @@ def test_any_chunk_gives_each_step_its_own_views_labels_and_features(seed, loade
 
 def test_chunks_are_counted_from_the_stages_start_and_end_with_it():
     config, ranks, requested = tiny_config("runtime.steps_ahead=4"), Ranks(DEVICE), []
-    plan = StagePlan(np.arange(80), seed=1, task=0, stage=0, epochs=2, views=1, batch_size=16, ranks=1)
+    plan = StageSampler(np.arange(80), seed=1, task=0, stage=0, epochs=2, views=1, batch_size=16, ranks=1)
     runtime = resolve_runtime(config, ranks, lambda: 0)
     with closing(make_loader("resident", config, ranks)) as loader:
         batches = loader.batches
         loader.batches = lambda images, requests: batches(
             images, (requested.append(r) or r for r in requests)
         )
-        assert len(list(Feed(plan, loader, IMAGES, runtime.freeze([]), runtime).starting_at(6))) == 4
+        assert len(list(Prefetcher(plan, loader, IMAGES, runtime.freeze([]), runtime).starting_at(6))) == 4
     ids = [batch.ids.tolist() for batch in plan]
     assert [request.ids.tolist() for request in requested] == [
         [*ids[4], *ids[5], *ids[6], *ids[7]],

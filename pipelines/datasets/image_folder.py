@@ -11,10 +11,10 @@ from cpns.configs.compose import LIST_SUFFIXES
 from cpns.configs.errors import UserError
 from cpns.pipelines.datasets.base import Source
 from cpns.pipelines.datasets.folders import class_folders, list_classes, loose_images, pack_groups
-from cpns.pipelines.datasets.layout import find_home, find_splits, lowest_fifth
+from cpns.pipelines.datasets.layout import find_dataset_root, find_splits, holdout_mask
 from cpns.pipelines.datasets.lists import list_in, load_list
 from cpns.pipelines.datasets.public import public_reader
-from cpns.pipelines.index import Dataset, ImageSet, name_some, nfc
+from cpns.pipelines.index import Dataset, ImageSet, name_list, nfc
 
 log = logging.getLogger("cpns")
 
@@ -34,7 +34,10 @@ def load_folder(root: Path, min_classes: int = 2, resuming: bool = False, hold_o
     if not (listed := list_in(root)):
         return _load_tree(root, min_classes, resuming, hold_out)
     with suppress(UserError):  # class folders come first, as in the first release
-        if len(class_folders(root)) >= min_classes and find_home(root, min_classes == 1, resuming) == root:
+        if (
+            len(class_folders(root)) >= min_classes
+            and find_dataset_root(root, min_classes == 1, resuming) == root
+        ):
             dataset = _load_tree(root, min_classes, resuming, hold_out)
             log.warning("Using the folders in %s, and not its lists. For those, name %s.", root, listed)
             return dataset
@@ -42,7 +45,7 @@ def load_folder(root: Path, min_classes: int = 2, resuming: bool = False, hold_o
 
 
 def _load_tree(root: Path, min_classes: int, resuming: bool, hold_out: bool) -> Dataset:
-    home = find_home(root, adding=min_classes == 1 and hold_out, settled=resuming)
+    home = find_dataset_root(root, adding=min_classes == 1 and hold_out, settled=resuming)
     if reader := public_reader(home):
         log.info("Using the split that the text files in %s give.", home)
         return reader(home)
@@ -52,7 +55,7 @@ def _load_tree(root: Path, min_classes: int, resuming: bool, hold_out: bool) -> 
     if len(names) < min_classes:
         found = "only one class" if len(names) == 1 else f"only {len(names)} classes"
         raise UserError(
-            f"{train_folder} holds {found} ({name_some(names)}), and at least {min_classes} are needed. "
+            f"{train_folder} holds {found} ({name_list(names)}), and at least {min_classes} are needed. "
             "Add a folder of images for each further class, or name the folder that holds the class folders."
         )
     groups = _list(train_folder, [folder_of[name] for name in names])
@@ -69,7 +72,7 @@ def _load_tree(root: Path, min_classes: int, resuming: bool, hold_out: bool) -> 
         train = pack_groups(train_folder, groups)
     tested = np.bincount(test.labels, minlength=len(names))
     if untested := [names[label] for label in np.flatnonzero(tested == 0)]:
-        log.warning("There is no test image of %s, so accuracy leaves that out.", name_some(untested))
+        log.warning("There is no test image of %s, so accuracy leaves that out.", name_list(untested))
     return Dataset(names, train, test, has_test_split=test_folder is not None)
 
 
@@ -77,7 +80,7 @@ def _classes(split: Path) -> dict[str, str]:
     """The folder in `split` of each class name."""
     if loose := loose_images(split):
         raise UserError(
-            f"{split} holds images outside any class folder: {name_some(loose)}. "
+            f"{split} holds images outside any class folder: {name_list(loose)}. "
             f"Move each into {split / '<class name>'}, or name the folder that holds the class folders."
         )
     folder_of: dict[str, str] = {}
@@ -96,7 +99,7 @@ def _match_classes(test_folder: Path, names: list[str]) -> list[str | None]:
     folder_of = _classes(test_folder)
     if unknown := sorted(folder_of.keys() - set(names)):
         raise UserError(
-            f"{test_folder} has classes that the training images lack: {name_some(unknown)}. "
+            f"{test_folder} has classes that the training images lack: {name_list(unknown)}. "
             "Give each class the same folder name in both splits."
         )
     return [folder_of.get(name) for name in names]
@@ -112,7 +115,7 @@ def _hold_out(folder: Path, groups: Iterator[list[str]]) -> tuple[ImageSet, Imag
 
     def marked() -> Iterator[list[str]]:
         for group in groups:
-            masks.append(lowest_fifth(group))
+            masks.append(holdout_mask(group))
             yield group
 
     train, test = pack_groups(folder, marked()).partition(np.concatenate(masks))
