@@ -1,4 +1,4 @@
-"""A table, and its CSV, Markdown and LaTeX forms. Text stays text in each of them."""
+"""Tables for the terminal, and as CSV, Markdown and LaTeX. A user's text stays text in each of them."""
 
 import csv
 import html
@@ -8,8 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tabulate import tabulate
+
 
 class Measured(NamedTuple):
+    """A mean over seeds, with its standard deviation if there are several."""
+
     mean: float
     deviation: float | None
 
@@ -27,8 +31,21 @@ _LATEX = str.maketrans(
 _LONGEST_UNWRAPPED = 70
 
 
+def format_table(
+    header: Sequence[str], rows: Sequence[Sequence[str]], align: str, style: str = "plain"
+) -> str:
+    """Lay out cells of text in columns. `align` has an l or an r for each column, and `style` is tabulate's.
+
+    The caller escapes users' text. Nothing is read as a number, so a class named 1e5 or 007 keeps its name.
+    """
+    sides = ["right" if side == "r" else "left" for side in align]
+    return tabulate(rows, header, style, disable_numparse=True, colalign=sides)
+
+
 @dataclass(frozen=True)
 class Table:
+    """A table of a report, with a record for each row."""
+
     name: str  # of its files
     title: str
     records: Sequence[Mapping[str, Cell]]  # all with the same columns
@@ -37,10 +54,11 @@ class Table:
 
     @property
     def columns(self) -> list[str]:
-        """Those that hold anything."""
+        """The names of the columns that are not empty."""
         return [name for name in self.records[0] if any(record[name] is not None for record in self.records)]
 
     def holds(self, column: str, kind: type) -> bool:
+        """Return whether any cell of the column is of the type `kind`."""
         return any(isinstance(record[column], kind) for record in self.records)
 
     def text(self, cell: Cell) -> str:
@@ -51,7 +69,7 @@ class Table:
         return "" if cell is None else printable(str(cell))
 
     def as_csv(self) -> str:
-        """Numbers keep their digits, and a deviation has a column of its own."""
+        """Return the table as CSV. Numbers keep all their digits, and deviations get separate columns."""
         paired = {name for name in self.columns if self.holds(name, Measured)}
         lines: list[list[Cell]] = [[] for _ in range(len(self.records) + 1)]
         for name in self.columns:
@@ -71,8 +89,8 @@ class Table:
 
     def as_markdown(self) -> str:
         header, *body = self._lines(_markdown)
-        rule = ["---" if self.holds(name, str) else "---:" for name in self.columns]
-        table = "\n".join(f"| {' | '.join(line)} |" for line in [header, rule, *body])
+        align = "".join("l" if self.holds(name, str) else "r" for name in self.columns)
+        table = format_table(header, body, align, "pipe")
         return "\n\n".join([table, *(_markdown(printable(note)) for note in self.notes)]) + "\n"
 
     def as_latex(self) -> str:
@@ -99,12 +117,12 @@ class Table:
 
 
 def printable(text: str) -> str:
-    """One line that can be encoded: a folder's name may hold line breaks, and bytes that are not UTF-8."""
+    """Replace with "?" the line breaks, control codes and undecodable bytes that a file's name may hold."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]", "?", text)
 
 
 def _no_formula(text: str) -> str:
-    """Spreadsheets evaluate a cell that starts with one of these signs, even in quotes."""
+    """Escape a cell that a spreadsheet would evaluate as a formula, which it does even in quotes."""
     text = printable(text)
     return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
 

@@ -1,7 +1,6 @@
 """What a user sees of a run: progress bars, the log, TensorBoard and the profiler's trace."""
 
 import logging
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,6 +13,7 @@ from cpns.configs.schema import RunSettings
 from cpns.engine.runtime.ranks import Ranks
 from cpns.engine.training.progress import ProgressLog
 from cpns.engine.training.step import TrainStep
+from cpns.pipelines.progress import ProgressReporter
 from cpns.pipelines.sampler import GlobalBatch, StageSampler
 
 log = logging.getLogger("cpns")
@@ -32,7 +32,7 @@ class Monitor:
         progress: ProgressLog | None = None,
     ) -> None:
         self.settings, self.steps_done, self.ranks = settings, steps_done, ranks
-        self.progress = progress if ranks.is_main and not sys.stderr.isatty() else None
+        self.progress = progress if ranks.is_main else None
         self._folder, self._is_main = folder, ranks.is_main
         self._writer = None
         if ranks.is_main:
@@ -52,8 +52,7 @@ class Monitor:
     ) -> Iterator["StageMonitor"]:
         title, steps = f"task {task + 1}, stage {name}", plan.steps - first_step
         with ExitStack() as stack:
-            # `disable=None` keeps bars out of output that goes to a file.
-            bar = tqdm(total=steps, desc=title, leave=False, disable=None if self._is_main else True)
+            bar = ProgressReporter(self._is_main).bar(title, steps, "steps")
             profiler = None
             if self._is_main and self.settings.profile_steps:
                 profiler = stack.enter_context(self._profiler(f"task{task + 1}-{name}.json", steps))

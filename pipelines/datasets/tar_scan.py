@@ -7,10 +7,10 @@ from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from cpns.configs.errors import UserError
 from cpns.pipelines.datasets.image_names import is_hidden, is_image
+from cpns.pipelines.progress import ProgressReporter
 from cpns.pipelines.reading import thread_map
 
 _MOST_PADDING = 2**20  # bytes of zeros after the last member; tar writes up to 10 KB unless told otherwise
@@ -39,10 +39,13 @@ def scan_archive(path: str) -> TarIndex:
         name = inner[folder]
         return _pack(_list_members(path, outer[name], f"{name} in {path}"), f"{folder}/")
 
-    # There is a seek for each image, so the inner archives are read side by side.
-    scanned = thread_map(scan_folder, folders)
-    bar = tqdm(scanned, "Indexing", len(folders), leave=False, unit="class", disable=None, delay=2)
-    names, tables = zip(*bar, _pack(outer, ""), strict=True)
+    scanned = []
+    with ProgressReporter().track("Indexing", len(folders), "classes") as advance:
+        # There is a seek for each image, so the inner archives are read side by side.
+        for folder in thread_map(scan_folder, folders):
+            scanned.append(folder)
+            advance(1)
+    names, tables = zip(*scanned, _pack(outer, ""), strict=True)
     table = np.concatenate(tables)
     return TarIndex(
         folders=np.array(folders, np.str_),

@@ -1,11 +1,12 @@
 import csv
 import io
+import re
 import shutil
 import subprocess
 
 import pytest
 
-from cpns.engine.analysis.table import Measured, Table
+from cpns.engine.analysis.table import Measured, Table, format_table
 
 NAMES = ["<b>=1+1 & 50%_x", "=1+1", "$x$", "a|b", "[1]*\\^~{#}--", " @x", "two\nlines", "caf\udce9"]
 TABLE = Table("t", "T", [{"Class": name, "Avg": Measured(-1.5, 0.25)} for name in NAMES], ["a_b & <c>"])
@@ -19,8 +20,8 @@ def test_csv_holds_no_formula_and_keeps_numbers_as_numbers():
 
 
 def test_markdown_holds_no_markup():
-    lines = TABLE.as_markdown().splitlines()
-    assert lines[1] == "| --- | ---: |"
+    lines = re.sub(" +", " ", TABLE.as_markdown()).splitlines()
+    assert re.fullmatch(r"\|:-+\|-+:\|", lines[1])
     assert lines[2:7] == [
         r"| &lt;b&gt;=1+1 &amp; 50%\_x | -1.50 ± 0.25 |",
         r"| =1+1 | -1.50 ± 0.25 |",
@@ -29,6 +30,18 @@ def test_markdown_holds_no_markup():
         r"| \[1\]\*\\^\~{#}-- | -1.50 ± 0.25 |",
     ]
     assert lines[-1] == r"a\_b &amp; &lt;c&gt;"
+
+
+@pytest.mark.parametrize("style", ["plain", "pipe"])
+def test_names_that_look_like_numbers_stay_as_they_are(style):
+    names = ["007", "1e5", "1.50", "1,000", "nan"]
+    lines = format_table(["Class"], [[name] for name in names], "l", style).splitlines()
+    assert [line.strip("| ") for line in lines[-5:]] == names
+
+
+def test_columns_line_up_with_wide_characters():
+    table = format_table(["Class", "N"], [["猫猫", "1"], ["ant", "20"]], "lr")
+    assert table.splitlines() == ["Class      N", "猫猫       1", "ant       20"]
 
 
 def test_latex_holds_no_markup():

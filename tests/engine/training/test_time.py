@@ -69,7 +69,7 @@ def test_a_delay_counts_for_the_part_in_which_it_falls(tmp_path, monkeypatch):
 
 
 def test_without_a_terminal_the_log_has_progress_lines_and_ends_with_the_time(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr("cpns.pipelines.progress.SECONDS_BETWEEN_LINES", 0)
     with caplog.at_level(logging.INFO, "cpns"):
         assert cli.main(["train", *TINY, *ON_CPU, f"run.dir={tmp_path}"]) == 0
     line = (
@@ -81,7 +81,7 @@ def test_without_a_terminal_the_log_has_progress_lines_and_ends_with_the_time(tm
 
 def test_the_time_left_weighs_later_stages_by_their_work_and_leaves_out_compiling(monkeypatch, caplog):
     now = [0]
-    monkeypatch.setattr(progress, "monotonic", lambda: now[0])
+    monkeypatch.setattr("cpns.pipelines.progress.monotonic", lambda: now[0])
     work = [
         [StageWork("train", 0, 100, 0, 3)],
         [StageWork("intra", 0, 100, 0, 4), StageWork("joint", 0, 200, 0, 4)],
