@@ -3,12 +3,10 @@
 import logging
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from time import monotonic
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from cpns.configs.errors import UserError
 from cpns.configs.schema import TIMM_PREFIX, Config
@@ -18,7 +16,7 @@ from cpns.engine.memory.intake import take_in
 from cpns.engine.models.backbones import Extractor
 from cpns.engine.runtime.ranks import Ranks
 from cpns.engine.storage.checkpoint import LearntState
-from cpns.engine.training.progress import SECONDS_BETWEEN_LINES
+from cpns.pipelines.progress import ProgressReporter
 from cpns.pipelines.scenario import Scenario, Task
 
 log = logging.getLogger("cpns")
@@ -41,20 +39,17 @@ class FeatureKeeper:
         """It yields after each round of batches. More images of old classes come with the first new task."""
         due = self._waits & (self.intake.labels < task.num_seen)
         self._waits &= ~due
-        total, done, printed = int(due.sum()), 0, monotonic()
+        total = int(due.sum())
         log.info("task %d: %s images go through the backbone", task.index + 1, f"{total:,}")
-        quiet = None if reader.runtime.ranks.is_main else True
-        with tqdm(total=total, unit="image", leave=False, disable=quiet) as bar:
+        reporter = ProgressReporter(reader.runtime.ranks.is_main)
+        with reporter.track(f"task {task.index + 1}", total, "images") as advance:
             for is_test, images in enumerate(self._scenario.splits.values()):
                 rows = np.flatnonzero(due & (self.intake.is_test == is_test))
                 with closing(reader.in_rounds(extractors, images, self.intake.ids[rows])) as rounds:
                     for values in rounds:
                         self._keep(values, rows[: len(values)])
-                        rows, done = rows[len(values) :], done + len(values)
-                        bar.update(len(values))
-                        if bar.disable and monotonic() - printed >= SECONDS_BETWEEN_LINES:
-                            log.info("task %d: %s of %s images", task.index + 1, f"{done:,}", f"{total:,}")
-                            printed = monotonic()
+                        rows = rows[len(values) :]
+                        advance(len(values))
                         yield
 
     def _keep(self, values: torch.Tensor, rows: NDArray[np.intp]) -> None:
