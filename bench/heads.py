@@ -12,9 +12,9 @@ from sklearn.metrics import roc_auc_score
 
 from cpns.configs.components import default_settings
 from cpns.configs.stored import restore_config
+from cpns.engine.closed_form.store import FeatureStore
 from cpns.engine.evaluation.evaluator import read_in_parts
 from cpns.engine.evaluation.metrics import top_percent
-from cpns.engine.memory.features import FeatureStore
 from cpns.engine.methods.build import make_method
 from cpns.engine.storage.checkpoint import finished_tasks
 from cpns.engine.storage.run_folder import finished_checkpoint

@@ -20,12 +20,12 @@ from torch import distributed as dist
 
 from cpns.configs.compose import load_config
 from cpns.engine.models.frozen import FrozenStack
+from cpns.engine.runs.data import make_loader
 from cpns.engine.runtime.choices import resolve_runtime, steps_ahead
 from cpns.engine.runtime.ranks import Ranks
 from cpns.engine.runtime.stopping import StopSignals
-from cpns.engine.storage.saver import Saver
-from cpns.engine.training.data import make_loader
 from cpns.engine.training.monitor import Monitor
+from cpns.engine.training.saver import Saver
 from cpns.engine.training.stage_loop import run_stage
 from cpns.engine.training.step import TrainStep
 from cpns.pipelines.index import ImageSet, PackedPaths

@@ -6,8 +6,8 @@ from itertools import count
 import numpy as np
 import pytest
 
+from cpns.engine.runs.data import make_loader
 from cpns.engine.runtime.ranks import Ranks
-from cpns.engine.training.data import make_loader
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.sampler import Request, draw_view_seeds
 from photos import photos

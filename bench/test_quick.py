@@ -8,9 +8,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from cpns.configs.compose import load_config
+from cpns.engine.runs.data import make_loader
 from cpns.engine.runtime.choices import resolve_runtime
 from cpns.engine.runtime.ranks import Ranks
-from cpns.engine.training.data import make_loader
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.sampler import Request
 from workloads import DEVICE, ON_GPU, stage_workload

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from cpns.configs.compose import load_config
+from cpns.engine.runs.data import make_loader
+from cpns.engine.runs.train import run
 from cpns.engine.runtime.ranks import Ranks
-from cpns.engine.training.data import make_loader
-from cpns.engine.training.run import run
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.sampler import Request, draw_view_seeds
 from photos import imagenet_tree, photos

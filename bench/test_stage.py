@@ -11,10 +11,10 @@ import torch
 from torch import distributed as dist
 
 from cpns.engine.evaluation.features import FeatureReader
+from cpns.engine.runs.data import make_loader
 from cpns.engine.runtime.ranks import Ranks
 from cpns.engine.runtime.stopping import StopSignals
-from cpns.engine.storage.saver import Saver
-from cpns.engine.training.data import make_loader
+from cpns.engine.training.saver import Saver
 from cpns.engine.training.stage_loop import run_stage
 from cpns.kernels.augment.api import augment
 from cpns.pipelines.augment.draws import draw_params

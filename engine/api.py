@@ -10,13 +10,15 @@ from typing import Any
 
 from cpns.configs.compose import load_config
 from cpns.configs.errors import UserError
-from cpns.engine.inference import editing, scoring
 from cpns.engine.inference import export as exporting
 from cpns.engine.inference.predict import predictions
+from cpns.engine.runs import edit as editing
+from cpns.engine.runs import eval as scoring
+from cpns.engine.runs.add import extend, extension_config
+from cpns.engine.runs.check import SMALL_RUN, check_method
+from cpns.engine.runs.resume import resume_run
+from cpns.engine.runs.train import start_run
 from cpns.engine.runtime.process import preserve_global_state
-from cpns.engine.starting.checking import SMALL_RUN, check_method
-from cpns.engine.starting.extension import extend, extension_config
-from cpns.engine.starting.launch import resume_run, start_run
 
 __all__ = ["UserError", "add", "check", "edit", "evaluate", "export", "predict", "resume", "train"]
 _Path = str | os.PathLike[str]

@@ -13,8 +13,7 @@ import time
 from cpns.engine import cli
 from cpns.engine.memory import exemplars
 from cpns.engine.runtime.launcher import read_placement
-from cpns.engine.storage import saver
-from cpns.engine.training import monitor
+from cpns.engine.training import monitor, saver
 
 name, rank, moment, delay, *settings = sys.argv[1:]
 
@@ -50,7 +49,7 @@ def signal_before_the_pool_knows_its_thread(thread, start=threading.Thread.start
 
 
 if ":" in moment:
-    saver._SECONDS_BETWEEN_MEETINGS = 0  # or so short a stage would end before the ranks met
+    saver._SECONDS_BETWEEN_SYNCS = 0  # or so short a stage would end before the ranks met
 if read_placement().rank == int(rank):
     if moment == "write":
         os.fsync = die_with_half_a_checkpoint

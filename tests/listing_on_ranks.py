@@ -14,8 +14,8 @@ from unittest.mock import Mock
 from torch.distributed.distributed_c10d import _set_pg_timeout
 
 from cpns.configs.errors import UserError
+from cpns.engine.runs.listing import load_on_ranks
 from cpns.engine.runtime.ranks import join_ranks
-from cpns.engine.training.listing import load_on_ranks
 from cpns.pipelines.datasets import tar_cache
 from cpns.pipelines.datasets.base import load_dataset
 from cpns.pipelines.datasets.tar_scan import scan_archive

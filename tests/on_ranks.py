@@ -16,16 +16,16 @@ from cpu_graphs import capture_on_cpu, record_on_cpu
 from cpns.configs.errors import UserError
 from cpns.engine.methods.build import make_method
 from cpns.engine.models import frozen
+from cpns.engine.runs import data
+from cpns.engine.runs.data import make_loader, make_scenario
 from cpns.engine.runtime.choices import resolve_runtime
 from cpns.engine.runtime.ranks import join_ranks
 from cpns.engine.runtime.replay_check import replay_mismatch
-from cpns.engine.storage import saver
-from cpns.engine.training import data
-from cpns.engine.training.data import make_loader, make_scenario
-from cpns.engine.training.learner import Learner
+from cpns.engine.training import saver
 from cpns.engine.training.meter import Meter
 from cpns.engine.training.monitor import Monitor
 from cpns.engine.training.step import TrainStep
+from cpns.engine.training.trainer import Trainer
 from cpns.pipelines.datasets.base import load_dataset
 from cpns.pipelines.sampler import rank_slice
 from support import PAIRS, Recording, gradients, make_step, random_images, tiny_config, train
@@ -56,7 +56,7 @@ def herd_and_evaluate(ranks, folder):
     method.stages = lambda task: []
     monitor = Monitor(config.run, folder, ranks, 0)
     loader = make_loader("resident", config, ranks)
-    learner = Learner(
+    learner = Trainer(
         config, scenario, method, resolve_runtime(config, ranks, lambda: 0), loader, monitor, Mock()
     )
     for task in scenario.tasks:
@@ -82,7 +82,7 @@ def between_steps(ranks, folder):
     with (
         patch.object(TrainStep, "__call__", recorded_call),
         patch.object(Meter, "read", recorded_read),
-        patch.object(saver, "_SECONDS_BETWEEN_MEETINGS", 1e6),
+        patch.object(saver, "_SECONDS_BETWEEN_SYNCS", 1e6),
     ):
         settings = (
             "runtime.steps_ahead=4",

@@ -9,7 +9,7 @@ from cpns.configs.compose import load_config
 from cpns.configs.fields import flatten
 from cpns.configs.schema import learning_settings
 from cpns.engine.analysis.report.published import published_table
-from cpns.engine.training.preprocessing import settle_preprocessing
+from cpns.engine.runs.preprocessing import settle_preprocessing
 from support import PAIRS, ROOT, SOLVED, logged, train
 
 FILE = ROOT / "tests/fixtures/pinned.json"

@@ -20,10 +20,10 @@ from cpns.configs.components import components, hosts
 from cpns.configs.compose import load_config
 from cpns.engine import load
 from cpns.engine.methods.build import make_method
+from cpns.engine.runs.train import run
 from cpns.engine.runtime.choices import resolve_runtime
 from cpns.engine.runtime.ranks import Ranks
 from cpns.engine.storage.run_folder import RunFolder
-from cpns.engine.training.run import run
 from cpns.engine.training.step import TrainStep
 from cpns.pipelines.scenario import split_into_tasks
 

@@ -6,18 +6,12 @@ from graphlib import TopologicalSorter
 from support import ROOT
 
 # From the bottom up. `engine` itself holds only the version, and `load`, which imports when it is called.
+# The engine reaches a method only through `_target_`, so a closed-form one can sit above the code it uses.
 LAYERS = [
     *("configs", "kernels", "pipelines", "engine", "engine.models", "engine.runtime", "engine.methods"),
     *("engine.plugins", "engine.memory", "engine.evaluation", "engine.storage", "engine.training"),
-    *(
-        "engine.starting",
-        "engine.inference",
-        "engine.analysis",
-        "engine.api",
-        "engine.commands",
-        "engine.cli",
-    ),
-    *("engine.train", "engine.add"),
+    *("engine.closed_form", "engine.methods.closed_form", "engine.inference", "engine.runs"),
+    *("engine.analysis", "engine.api", "engine.commands", "engine.cli", "engine.train", "engine.add"),
 ]
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -35,7 +29,8 @@ def imported(path):
 
 
 def layer(module):
-    return LAYERS.index(".".join(module.split(".")[: 1 + module.startswith("engine")]))
+    package = ".".join(module.split(".")[: 1 + module.startswith("engine")])
+    return LAYERS.index(module if module in LAYERS else package)
 
 
 IMPORTS = {module: set(imported(path)) for module, path in FILES.items()}

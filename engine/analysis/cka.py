@@ -17,9 +17,9 @@ from cpns.engine.analysis.alignment import SMALLEST_BATCH, layer_alignment
 from cpns.engine.analysis.names import short_names
 from cpns.engine.analysis.table import Cell, Table, printable
 from cpns.engine.inference.trained import TrainedModel, load_model
+from cpns.engine.runs.data import as_the_model_reads, make_scenario
 from cpns.engine.runtime.ranks import choose_device
 from cpns.engine.storage.run_folder import finished_checkpoint
-from cpns.engine.training.data import as_the_model_reads, make_scenario
 from cpns.pipelines.datasets.folders import find_images
 from cpns.pipelines.decode import load_picture
 from cpns.pipelines.index import ImageSet

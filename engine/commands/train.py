@@ -68,14 +68,14 @@ def main(arguments: Sequence[str]) -> None:
 
 def train(config: Config) -> None:
     """A job of a sweep, which a launcher may run in a new process."""
-    from cpns.engine.starting.launch import start_run
+    from cpns.engine.runs.train import start_run
 
     start_log()
     start_run(config)
 
 
 def plan(config: Config) -> None:
-    from cpns.engine.starting.estimate import estimate_run
+    from cpns.engine.runs.plan import estimate_run
     from cpns.engine.training.progress import duration
 
     estimate = estimate_run(config)

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from cpns.engine.closed_form.store import FeatureStore
 from cpns.engine.evaluation.features import FeatureCache, FeatureReader
 from cpns.engine.evaluation.metrics import Scores, nearest_mean_logits, score
 from cpns.engine.memory.exemplars import Ids
-from cpns.engine.memory.features import FeatureStore
 from cpns.engine.methods.base import Method
 from cpns.engine.models.heads import Classifier
 from cpns.pipelines.scenario import Scenario, Task

@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from cpns.configs.errors import UserError
 from cpns.engine.inference.trained import TrainedModel, load_model
 from cpns.engine.storage.names import refuse_a_runs_file
-from cpns.engine.storage.run_folder import replacing
+from cpns.engine.storage.run_folder import atomic_write
 from cpns.pipelines.index import Conversion
 
 _LARGEST_PROTOBUF = 2**31
@@ -37,7 +37,7 @@ def export(run: Path, out: Path, task: int | None, self_contained: bool = False)
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UserError(f"PyTorch cannot export this backbone to ONNX: {reason}") from error
     difference = (_check_pictures if self_contained else _check)(model, content)
-    with replacing(out) as file:
+    with atomic_write(out) as file:
         file.write(content)
     return len(model.classes), difference
 

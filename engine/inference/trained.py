@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from cpns.configs.schema import Config
 from cpns.configs.stored import restore_config
+from cpns.engine.closed_form.head import SolvedHead
 from cpns.engine.evaluation.metrics import nearest_mean_logits
 from cpns.engine.methods.base import Method
 from cpns.engine.methods.build import make_method, regrow
 from cpns.engine.models.heads import Classifier
-from cpns.engine.models.solved_head import SolvedHead
 from cpns.engine.storage.checkpoint import Checkpoint, finished_tasks
 from cpns.engine.storage.run_folder import finished_checkpoint
 from cpns.pipelines.augment.pillow_views import evaluation_tensor

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from cpns.configs.errors import UserError
 from cpns.configs.fields import POSITIVE, at_most, one_of, setting
+from cpns.engine.closed_form.calibration import class_means
+from cpns.engine.closed_form.head import Resizable, SolvedHead
+from cpns.engine.closed_form.ridge import Ridge, Sums, rank_lams_on_holdout
 from cpns.engine.methods.base import Labelled, Method, Recipe, Stage
-from cpns.engine.models.calibration import class_means
 from cpns.engine.models.heads import Classifier
 from cpns.engine.models.numerics import l2_normalize
-from cpns.engine.models.ridge import Ridge, Sums, rank_lams_on_holdout
-from cpns.engine.models.solved_head import Resizable, SolvedHead
 from cpns.pipelines.scenario import Task
 
 _GROWTH_FOR_A_NEW_LAM = 1.25  # the best moves slowly, and a search takes several solutions

@@ -6,8 +6,8 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from cpns.engine.closed_form.head import SolvedHead
 from cpns.engine.models.backbones import Extractor, pool
-from cpns.engine.models.solved_head import SolvedHead
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from cpns.configs.errors import UserError, is_out_of_memory
+from cpns.engine.closed_form.store import StoredFeatures
 from cpns.engine.evaluation.metrics import Scores
 from cpns.engine.memory.exemplars import StoredMemory
-from cpns.engine.memory.features import StoredFeatures
 from cpns.pipelines.scenario import Task, split_into_tasks
 
 CHECKPOINT_VERSION = 4
 
 
-class Spent(TypedDict):
+class Timing(TypedDict):
     """What a task has taken, over all the processes that have worked on it."""
 
     seconds: float
@@ -25,7 +25,7 @@ class Spent(TypedDict):
     steps: int
 
 
-class TaskRecord(Spent):
+class TaskRecord(Timing):
     classes: int  # new ones
     scores: dict[str, Scores]  # by rule
     parameters: NotRequired[int]  # of the model that predicts
@@ -34,7 +34,7 @@ class TaskRecord(Spent):
     flops: NotRequired[dict[str, int]]  # by part; absent if the task was not counted
 
 
-class Progress(Spent):
+class Progress(Timing):
     """How far an unfinished task has come."""
 
     stage: int
@@ -44,7 +44,7 @@ class Progress(Spent):
     optimizers: dict[str, Any]  # empty once the stage has ended
 
 
-class LearntState(TypedDict):
+class TrainState(TypedDict):
     model: dict[str, Tensor]
     memory: StoredMemory
     features: StoredFeatures | None  # of a method that keeps them
@@ -53,7 +53,7 @@ class LearntState(TypedDict):
     progress: Progress | None
 
 
-class Checkpoint(LearntState):
+class Checkpoint(TrainState):
     version: int
     config: dict[str, Any]
     runtime: dict[str, Any]  # what computed the newest steps
@@ -65,14 +65,14 @@ class Checkpoint(LearntState):
     edited: bool  # `cpns edit` made it, so its classes are no longer those of its data
 
 
-def finished_tasks(checkpoint: LearntState) -> list[Task]:
+def finished_tasks(checkpoint: TrainState) -> list[Task]:
     sizes = [record["classes"] for record in checkpoint["history"]]
     return split_into_tasks(sum(sizes), None, sizes) if sizes else []
 
 
-def past_the_stages(stages: int, spent: Spent, step: int = 0) -> Progress:
+def past_the_stages(stages: int, spent: Timing, step: int = 0) -> Progress:
     """A task that has taken all its steps, and has yet to be solved, herded or scored."""
-    so_far = Spent(seconds=spent["seconds"], time=spent["time"], steps=spent["steps"])
+    so_far = Timing(seconds=spent["seconds"], time=spent["time"], steps=spent["steps"])
     return Progress(stage=stages, step=step, steps_per_epoch=1, ranks=1, optimizers={}, **so_far)
 
 

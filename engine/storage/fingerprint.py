@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from cpns.configs.errors import UserError
 from cpns.engine.storage.names import FINGERPRINT, UNREADABLE
-from cpns.engine.storage.run_folder import replacing
+from cpns.engine.storage.run_folder import atomic_write
 from cpns.pipelines.index import rows_by_label
 from cpns.pipelines.locking import locked
 from cpns.pipelines.scan import FileRecords
@@ -26,7 +26,7 @@ log = logging.getLogger("cpns")
 FINGERPRINT_VERSION = UNREADABLE_VERSION = 1
 SPLITS = ("train", "test")
 
-Excused = set[tuple[int, int]]  # each a label and a key
+ImageKeys = set[tuple[int, int]]  # each a label and a key
 
 
 def read_fingerprint(folder: Path) -> dict[str, FileRecords] | None:
@@ -43,11 +43,11 @@ def read_fingerprint(folder: Path) -> dict[str, FileRecords] | None:
 
 
 def write_fingerprint(folder: Path, marks: dict[str, FileRecords]) -> None:
-    with replacing(folder / FINGERPRINT) as file:
+    with atomic_write(folder / FINGERPRINT) as file:
         np.savez(file, version=FINGERPRINT_VERSION, train=marks["train"], test=marks["test"])
 
 
-def read_excused(folder: Path) -> Excused:
+def read_unreadable(folder: Path) -> ImageKeys:
     if not (path := folder / UNREADABLE).exists():
         return set()
     try:
@@ -58,11 +58,11 @@ def read_excused(folder: Path) -> Excused:
     return set(map(tuple, content["images"]))
 
 
-def write_excused(folder: Path, excused: Excused, keep_earlier: bool = False) -> None:
+def write_unreadable(folder: Path, excused: ImageKeys, keep_earlier: bool = False) -> None:
     """Any rank may call it: the one that meets a file is the one that reports it."""
     with locked(folder / f".{UNREADABLE}.lock"):
-        images = sorted(excused | (read_excused(folder) if keep_earlier else set()))
-        with replacing(folder / UNREADABLE) as file:
+        images = sorted(excused | (read_unreadable(folder) if keep_earlier else set()))
+        with atomic_write(folder / UNREADABLE) as file:
             file.write(json.dumps({"version": UNREADABLE_VERSION, "images": images}).encode())
 
 
@@ -71,8 +71,8 @@ def _require_known_version(path: Path, version: int, newest: int) -> None:
         raise UserError(f"{path} has format version {version}, from a later release. Upgrade cpns.")
 
 
-def images_at(scenario: Scenario, paths: dict[str, str]) -> Excused:
-    found: Excused = set()
+def images_at(scenario: Scenario, paths: dict[str, str]) -> ImageKeys:
+    found: ImageKeys = set()
     for images in scenario.splits.values() if paths else ():
         rows = [row for row, path in enumerate(images.paths or ()) if path in paths]
         found |= set(zip(images.labels[rows].tolist(), images.keys()[rows].tolist(), strict=True))
@@ -80,8 +80,8 @@ def images_at(scenario: Scenario, paths: dict[str, str]) -> Excused:
 
 
 def in_current_layout(
-    scenario: Scenario, stored: dict[str, FileRecords], excused: Excused
-) -> tuple[dict[str, FileRecords], Excused]:
+    scenario: Scenario, stored: dict[str, FileRecords], excused: ImageKeys
+) -> tuple[dict[str, FileRecords], ImageKeys]:
     """Rename the stored keys of test images that have since moved into class folders, or out of them."""
     test, marks = scenario.test, stored["test"].copy()
     then = zip(test.labels.tolist(), test.keys_in_other_layout(scenario.class_names).tolist(), strict=True)
@@ -100,7 +100,7 @@ class Match:
 
 
 def match_images(
-    stored: dict[str, FileRecords], found: dict[str, FileRecords], classes: int, excused: Excused
+    stored: dict[str, FileRecords], found: dict[str, FileRecords], classes: int, excused: ImageKeys
 ) -> Match:
     """Only the first so many `classes` must be as they were: the run has not seen the others."""
     today = np.concatenate([found[split] for split in SPLITS])
@@ -128,7 +128,7 @@ def match_images(
 
 
 def _match_class(
-    then: dict[str, FileRecords], now: dict[str, NDArray[np.intp]], today: FileRecords, excused: Excused
+    then: dict[str, FileRecords], now: dict[str, NDArray[np.intp]], today: FileRecords, excused: ImageKeys
 ) -> tuple[dict[str, NDArray[np.intp]], list[tuple[str, int]]]:
     spare = {
         split: dict(zip(today["key"][now[split]].tolist(), now[split].tolist(), strict=True))

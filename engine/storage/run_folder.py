@@ -63,7 +63,7 @@ class RunFolder:
             raise UserError(f"Another process took over {self.path} while this one was paused or cut off.")
 
     def write_config(self, config: Config) -> None:
-        with replacing(self.path / CONFIG) as file:
+        with atomic_write(self.path / CONFIG) as file:
             yaml.safe_dump(
                 for_the_record(config), file, encoding="utf-8", allow_unicode=True, sort_keys=False
             )
@@ -82,7 +82,7 @@ class RunFolder:
 
     def write_results(self, results: dict[str, Any]) -> None:
         self._require_claim()
-        with replacing(self.path / RESULTS) as file:
+        with atomic_write(self.path / RESULTS) as file:
             file.write(json.dumps(results, indent=1).encode())
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
@@ -170,12 +170,12 @@ def _file_of(tasks: int) -> str:
 
 def _save(checkpoint: Checkpoint, path: Path) -> None:
     torch.save(checkpoint, content := BytesIO())  # straight into a file, it would hide why a write failed
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(content.getbuffer())
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     """A reader finds the old file or the whole new one, whenever the process dies."""
     partial = path.with_name(f"{path.name}.partial")
     try:

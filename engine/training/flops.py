@@ -49,7 +49,7 @@ def count_run(config: Config, scenario: Scenario, first_task: int = 0) -> dict[i
 
 
 class _RunCounter:
-    """Takes a spare model through the tasks as `Learner` does, and counts in place of training."""
+    """Takes a spare model through the tasks as `Trainer` does, and counts in place of training."""
 
     def __init__(self, config: Config, scenario: Scenario) -> None:
         self._config, self._scenario, self._method = config, scenario, make_method(config)

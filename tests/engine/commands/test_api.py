@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 from cpns.engine import api, load
-from cpns.engine.training.learner import Learner
+from cpns.engine.training.trainer import Trainer
 from folders import CLASSES, SMALL, command, noise, save, spoil, write_classes
 from support import ON_CPU, SMALLEST, TINY, checkpoint_of, results_of
 
@@ -117,7 +117,7 @@ def test_the_functions_return_results_raise_errors_and_leave_the_process_as_it_w
         assert len(answers[0]["top"]) == 2 and answers[1].keys() == {"path", "error"}
         with pytest.raises(api.UserError, match="Unknown setting"):
             api.train("+exp=demo", "sede=2")
-        monkeypatch.setattr(Learner, "learn", lambda *_: signal.raise_signal(signal.SIGINT))
+        monkeypatch.setattr(Trainer, "learn", lambda *_: signal.raise_signal(signal.SIGINT))
         with pytest.raises(KeyboardInterrupt):
             api.train(*SHORT, f"run.dir={tmp_path / 'stopped'}")
         assert process_state() == before and hydra.compose(overrides=["+own=1"]).own == 1

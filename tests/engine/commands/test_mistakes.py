@@ -12,7 +12,7 @@ import zipfile
 import pytest
 import yaml
 
-from cpns.engine.training.learner import Learner
+from cpns.engine.training.trainer import Trainer
 from folders import CLASSES, command, learn, noise, save, write_classes
 from support import ON_CPU, ROOT, SMALLEST, TINY, results_of, train
 
@@ -111,7 +111,7 @@ def test_a_batch_that_no_kernel_could_index_is_refused_at_once(tmp_path, capsys)
 def test_running_out_of_memory_names_the_settings(tmp_path, monkeypatch, capsys):
     import torch
 
-    monkeypatch.setattr(Learner, "learn", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(Trainer, "learn", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     assert learn(write_classes(tmp_path / "data"), tmp_path / "run") == 1
     assert "train.batch_size" in capsys.readouterr().err
 

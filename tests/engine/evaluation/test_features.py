@@ -10,9 +10,9 @@ from cpns.engine.evaluation.features import FeatureCache, FeatureReader
 from cpns.engine.methods.build import make_method
 from cpns.engine.methods.der import Der
 from cpns.engine.models.backbones import build_extractor
+from cpns.engine.runs.data import make_loader, make_scenario
 from cpns.engine.runtime.choices import resolve_runtime
 from cpns.engine.training.bank import FeatureBank
-from cpns.engine.training.data import make_loader, make_scenario
 from cpns.pipelines.sampler import Request
 from support import CPU, tiny_config
 

@@ -15,8 +15,8 @@ from cpns.engine.methods.build import make_method
 from cpns.engine.plugins.cafeboost import Debias
 from cpns.engine.plugins.cwd import decorrelation
 from cpns.engine.plugins.geodl import geodesic_kernel
+from cpns.engine.runs.data import make_scenario
 from cpns.engine.runtime.ranks import Ranks
-from cpns.engine.training.data import make_scenario
 from cpns.pipelines.scenario import split_into_tasks
 from support import (
     assert_step_matches,

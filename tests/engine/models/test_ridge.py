@@ -6,8 +6,8 @@ import torch
 from scipy.optimize import minimize_scalar
 from sklearn import linear_model
 
-from cpns.engine.models.calibration import inverse_temperature, keeping_threshold
-from cpns.engine.models.ridge import Ridge
+from cpns.engine.closed_form.calibration import inverse_temperature, keeping_threshold
+from cpns.engine.closed_form.ridge import Ridge
 
 COUNTS = [1, 3, 30, 12]
 FORMS = pytest.mark.parametrize("columns", [5, 46, 80], ids=["primal", "square", "dual"])

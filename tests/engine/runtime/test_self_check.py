@@ -10,10 +10,10 @@ from torch import nn
 from cpns.configs.errors import UserError
 from cpns.engine.models import frozen, fused
 from cpns.engine.models.backbones import Extractor, build_extractor
+from cpns.engine.runs import train as run
 from cpns.engine.runtime import choices
 from cpns.engine.runtime.compiled import CompiledForward
 from cpns.engine.runtime.self_check import check_fast_paths
-from cpns.engine.training import run
 from support import CPU, GPU, assert_same_run, random_images, tiny_config, train, write_class_folders
 
 SHORT = ("scenario.max_tasks=2", "run.keep_images=false")

@@ -10,9 +10,9 @@ from small_imagenet import SETTINGS, TRAIN, VAL, WNIDS, write_tree
 
 from cpns.configs.errors import UserError
 from cpns.engine import api
+from cpns.engine.closed_form.pending import _digests
 from cpns.engine.commands import cka, gradcam
-from cpns.engine.memory.intake import _digests
-from cpns.engine.training.data import make_scenario
+from cpns.engine.runs.data import make_scenario
 from cpns.pipelines.decode import UnreadableImages
 from photos import pack_imagenet
 from support import ROOT, assert_same_run, finish_together, free_port, start_torchrun, tiny_config, train

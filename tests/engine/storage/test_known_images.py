@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 from cpns.configs.compose import load_config
-from cpns.engine.training.data import make_scenario
-from cpns.engine.training.learner import Learner
+from cpns.engine.runs.data import make_scenario
+from cpns.engine.training.trainer import Trainer
 from folders import CLASSES, SMALL, command, files_of, learn, noise, save, spoil, write_classes
 from support import ON_CPU, ROOT, SMALLEST, assert_same_run, results_of, train
 
@@ -112,8 +112,8 @@ def test_following_the_advice_keeps_the_run_its_split_and_its_exemplars(
     bad = [first, tested, *[path for path in pixels if path.parent.name == "cat"][:5]]
     with monkeypatch.context() as patch:
         if moment == "training":
-            real = Learner.learn
-            patch.setattr(Learner, "learn", lambda *given: (list(map(spoil, bad)), real(*given)))
+            real = Trainer.learn
+            patch.setattr(Trainer, "learn", lambda *given: (list(map(spoil, bad)), real(*given)))
         else:
             list(map(spoil, bad))
         assert learn(data, run, *settings) == 1

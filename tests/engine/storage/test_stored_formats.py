@@ -15,7 +15,7 @@ from sklearn import datasets
 from cpns.configs.compose import load_config
 from cpns.configs.errors import UserError
 from cpns.engine import api, cli, load
-from cpns.engine.training.learner import _steps_done
+from cpns.engine.training.trainer import _steps_done
 from cpns.pipelines.sampler import StageSampler
 from folders import write_classes
 from support import ON_CPU, ROOT, SMALLEST, checkpoint_of, probe, results_of, same_weights, train

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from cpns.configs.errors import UserError
-from cpns.engine.storage.fingerprint import read_excused, write_excused
+from cpns.engine.storage.fingerprint import read_unreadable, write_unreadable
 from cpns.engine.storage.run_folder import RunFolder
 from cpns.pipelines import locking
 
@@ -53,8 +53,8 @@ def test_a_folder_can_be_claimed_and_written_again_and_again(tmp_path):
     for count in range(2):
         with (folder := RunFolder(tmp_path)).claim():
             folder.write_checkpoint({"progress": None, "history": []})
-            write_excused(tmp_path, {("train", "ant", count)}, keep_earlier=True)
-    assert len(read_excused(tmp_path)) == 2 and not list(tmp_path.glob("*.lease"))
+            write_unreadable(tmp_path, {("train", "ant", count)}, keep_earlier=True)
+    assert len(read_unreadable(tmp_path)) == 2 and not list(tmp_path.glob("*.lease"))
 
 
 def test_a_second_process_is_refused_until_the_first_is_killed(tmp_path, holder):

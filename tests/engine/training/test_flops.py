@@ -11,11 +11,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from cpns.configs.compose import load_config
 from cpns.engine import api
 from cpns.engine.analysis.report.published import published_table
+from cpns.engine.closed_form.ridge import Ridge
 from cpns.engine.methods.single import Finetune
 from cpns.engine.models.backbones import Extractor
-from cpns.engine.models.ridge import Ridge
+from cpns.engine.runs.data import make_scenario
 from cpns.engine.storage.run_folder import RunFolder
-from cpns.engine.training.data import make_scenario
 from cpns.engine.training.flop_counter import PartCounter, count_flops
 from cpns.engine.training.flops import count_run
 from cpns.pipelines.index import ImageSet
@@ -51,7 +51,7 @@ def pictures(tmp_path_factory):
 
 
 def uncounted(monkeypatch):
-    monkeypatch.setattr("cpns.engine.training.run.count_run", lambda *_: {})
+    monkeypatch.setattr("cpns.engine.runs.train.count_run", lambda *_: {})
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 
 from cpns.engine.storage.run_folder import RunFolder
-from cpns.engine.training import learner
+from cpns.engine.training import trainer as learner
 from cpns.engine.training.monitor import StageMonitor
 from support import train, write_class_folders
 

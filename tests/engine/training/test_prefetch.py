@@ -9,9 +9,9 @@ import torch
 
 from cpns.configs.compose import load_config
 from cpns.engine.models.backbones import build_extractor
+from cpns.engine.runs.data import make_loader
 from cpns.engine.runtime.choices import resolve_runtime, steps_ahead
 from cpns.engine.runtime.ranks import Ranks
-from cpns.engine.training.data import make_loader
 from cpns.engine.training.prefetch import Prefetcher
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.sampler import StageSampler, rank_slice

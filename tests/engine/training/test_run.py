@@ -12,8 +12,8 @@ import torch
 from cpns.configs.errors import UserError
 from cpns.engine.methods import tagfex
 from cpns.engine.methods.build import make_method
-from cpns.engine.training.data import make_scenario
-from cpns.engine.training.learner import Learner
+from cpns.engine.runs.data import make_scenario
+from cpns.engine.training.trainer import Trainer
 from support import (
     assert_same_run,
     checkpoint_of,
@@ -182,7 +182,7 @@ def test_weights_spoilt_by_the_last_step_are_not_saved(tmp_path):
 def test_fifty_tasks_leak_nothing_and_compile_nothing_after_the_second(tmp_path, monkeypatch):
     from torch._dynamo.utils import counters
 
-    process, readings, learn = psutil.Process(), [], Learner.learn
+    process, readings, learn = psutil.Process(), [], Trainer.learn
 
     def learn_and_measure(learner, task):
         learn(learner, task)
@@ -202,7 +202,7 @@ def test_fifty_tasks_leak_nothing_and_compile_nothing_after_the_second(tmp_path,
             }
         )
 
-    monkeypatch.setattr(Learner, "learn", learn_and_measure)
+    monkeypatch.setattr(Trainer, "learn", learn_and_measure)
     data = write_class_folders(tmp_path / "data", [4] * 100, test_count=1)
     sizes = ("scenario.max_tasks=50", "memory.total=200", "train.batch_size=4", "train.max_steps=2")
     graphs_before = counters["stats"]["unique_graphs"]

@@ -3,7 +3,7 @@
 import pytest
 
 from cpns.configs.errors import UserError
-from cpns.engine.training.learner import Learner
+from cpns.engine.training.trainer import Trainer
 from folders import command, files_of, learn, noise, save, write_classes
 from support import PAIRS, SMALLEST, assert_same_run, checkpoint_of, logged, results_of, same_weights, train
 
@@ -104,7 +104,7 @@ def test_other_images_are_refused_and_a_begun_run_needs_its_source_no_more(tmp_p
     data, first, run = write_classes(tmp_path / "data"), tmp_path / "first", tmp_path / "run"
     assert learn(data, first, "scenario.max_tasks=1") == 0
     with monkeypatch.context() as patch:
-        patch.setattr(Learner, "learn", lambda *_: (_ for _ in ()).throw(UserError("cut")))
+        patch.setattr(Trainer, "learn", lambda *_: (_ for _ in ()).throw(UserError("cut")))
         assert learn(data, run, f"run.start_from={first}", "method=icarl") == 1
     other = write_classes(tmp_path / "copy/data")
     save(noise("other"), other / "bee/3.png")

@@ -13,12 +13,11 @@ from cpns.configs.compose import load_config
 from cpns.engine import cli
 from cpns.engine.evaluation.evaluator import Evaluator
 from cpns.engine.memory import exemplars
+from cpns.engine.runs.data import make_scenario
 from cpns.engine.runtime.clock import PARTS
 from cpns.engine.runtime.stopping import StopSignals
-from cpns.engine.storage import saver
 from cpns.engine.storage.run_folder import RunFolder
-from cpns.engine.training import progress
-from cpns.engine.training.data import make_scenario
+from cpns.engine.training import progress, saver
 from cpns.engine.training.forecast import StageWork, planned_work
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loaders import resident

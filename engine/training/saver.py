@@ -12,16 +12,16 @@ from torch.utils._pytree import tree_map_only
 from cpns.configs.schema import MOST_STEPS_AHEAD
 from cpns.engine.runtime.ranks import Ranks
 from cpns.engine.runtime.stopping import StopSignals
-from cpns.engine.storage.checkpoint import LearntState
+from cpns.engine.storage.checkpoint import TrainState
 
 _TIME_TO_SAVE = 1  # below the numbers of the signals that stop a run
 assert min(signal.SIGINT, signal.SIGTERM) > _TIME_TO_SAVE
-_SECONDS_BETWEEN_MEETINGS = 2  # a stop waits about so long on several ranks
+_SECONDS_BETWEEN_SYNCS = 2  # a stop waits about so long on several ranks
 
 
 class Saver:
     def __init__(
-        self, write: Callable[[LearntState], None], every: float, ranks: Ranks, signals: StopSignals
+        self, write: Callable[[TrainState], None], every: float, ranks: Ranks, signals: StopSignals
     ) -> None:
         """`every` is in seconds. Only the first rank calls `write`."""
         self._write, self._every, self._ranks, self._signals = write, every, ranks, signals
@@ -53,7 +53,7 @@ class Saver:
         pace = max(now - self._met_at, 1e-6) / self._steps
         # A few steps can mislead, since their images may have been prepared ahead. So the gaps grow slowly.
         longest = max(2 * self._steps, MOST_STEPS_AHEAD)
-        steps = max(1, int(min(min(self._every, _SECONDS_BETWEEN_MEETINGS) / pace, longest)))
+        steps = max(1, int(min(min(self._every, _SECONDS_BETWEEN_SYNCS) / pace, longest)))
         agreed, fewest = self._ranks.all_max(
             self._signals.received or int(elapsed and self._ranks.is_main), -steps
         )
@@ -65,7 +65,7 @@ class Saver:
     def _plan_meeting(self, steps: int) -> None:
         self._meeting, self._steps, self._met_at = steps, 0, time.monotonic()
 
-    def save(self, state: LearntState) -> None:
+    def save(self, state: TrainState) -> None:
         """Returns once `state` is copied. Raises `Stopped` then, if a signal has come."""
         self._signals.deferred = True
         if self._ranks.is_main:

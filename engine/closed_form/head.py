@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cpns.engine.models.calibration import class_means, inverse_temperature, keeping_threshold
+from cpns.engine.closed_form.calibration import class_means, inverse_temperature, keeping_threshold
 from cpns.engine.models.numerics import l2_normalize
 
 

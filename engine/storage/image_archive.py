@@ -14,7 +14,7 @@ from PIL import Image
 from cpns.configs.errors import UserError
 from cpns.configs.schema import Config
 from cpns.engine.memory.exemplars import Ids, Memory
-from cpns.engine.storage.run_folder import replacing
+from cpns.engine.storage.run_folder import atomic_write
 from cpns.pipelines.decode import load_picture, open_picture, rgb_picture
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.reading import thread_map
@@ -50,7 +50,7 @@ def keep_images(
         for label, ids in enumerate(lists[kind])
         for rank, row in enumerate(ids)
     }
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr("index.json", json.dumps(index))
         small = thread_map(lambda member: _encode_if_small(*member, config), members.values())
         for name, content in zip(members, small, strict=True):
@@ -86,7 +86,7 @@ def unpack_images(path: Path, classes: list[str], folder: Path) -> dict[str, lis
 def copy_images(path: Path, to: Path, classes: list[str], new_names: list[str]) -> None:
     with (
         _opened(path, classes) as (archive, index),
-        replacing(to) as file,
+        atomic_write(to) as file,
         zipfile.ZipFile(file, "w") as copy,
     ):
         copy.writestr("index.json", json.dumps(index | {"classes": new_names}))

@@ -6,35 +6,37 @@ import platform
 import re
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from cpns.configs.errors import UserError, is_out_of_memory
-from cpns.configs.schema import TIMM_PREFIX, Config
+from cpns.configs.schema import TIMM_PREFIX, Config, learning_settings
 from cpns.configs.stored import restore_config
 from cpns.engine import __version__
+from cpns.engine.closed_form.learner import FeatureKeeper
 from cpns.engine.methods.build import ExtractorMaker, make_method
+from cpns.engine.runs.data import as_the_model_reads, log_classes, make_scenario, open_checked_loader
+from cpns.engine.runs.images import reporting_unreadable
+from cpns.engine.runs.preprocessing import settle_bit_depth, settle_preprocessing
+from cpns.engine.runs.record import RunRecord
+from cpns.engine.runs.start_from import require_shareable, shared_state
 from cpns.engine.runtime.choices import resolve_runtime
-from cpns.engine.runtime.ranks import Ranks
+from cpns.engine.runtime.ranks import Ranks, join_ranks
 from cpns.engine.runtime.runtime import Runtime
 from cpns.engine.runtime.stopping import StopSignals
-from cpns.engine.storage.admission import reporting_unreadable
-from cpns.engine.storage.checkpoint import Checkpoint, LearntState
-from cpns.engine.storage.record import RunRecord
+from cpns.engine.storage.checkpoint import Checkpoint, TrainState
 from cpns.engine.storage.run_folder import RunFolder, finished_checkpoint
-from cpns.engine.storage.saver import Saver
-from cpns.engine.training.data import as_the_model_reads, log_classes, make_scenario, open_checked_loader
 from cpns.engine.training.flops import count_run
 from cpns.engine.training.forecast import estimate_steps, planned_work
-from cpns.engine.training.learner import Learner
 from cpns.engine.training.monitor import Monitor
-from cpns.engine.training.preprocessing import settle_bit_depth, settle_preprocessing
-from cpns.engine.training.progress import ProgressLog
-from cpns.engine.training.reading import FeatureKeeper
-from cpns.engine.training.sharing import require_shareable, shared_state
+from cpns.engine.training.progress import ProgressLog, log_time
+from cpns.engine.training.saver import Saver
+from cpns.engine.training.trainer import Trainer
 from cpns.engine.training.workload import check_bank_size, check_batches, check_memory
 from cpns.kernels.backend import HAS_TRITON
 from cpns.pipelines.augment.policy import make_policy
@@ -44,6 +46,32 @@ from cpns.pipelines.scan import scan_images
 from cpns.pipelines.scenario import Scenario
 
 log = logging.getLogger("cpns")
+
+
+def start_run(config: Config) -> dict[str, Any]:
+    """Returns what `results.json` then holds."""
+    if config.data.root:  # so that the run can be resumed from any working folder
+        config.data.root = str(Path(config.data.root).expanduser().absolute())
+    with join_ranks(config.runtime.device) as ranks:
+        _require_same_settings(config, ranks)
+        results = run(config, ranks)
+    summary = "Last %.2f, Avg %.2f, forgetting %.2f. The run is in %s"
+    log.info(summary, results["last"], results["avg"], results["forgetting"], config.run.dir)
+    log_time(results)
+    return results
+
+
+def _require_same_settings(config: Config, ranks: Ranks) -> None:
+    """Refuse tasks of srun that were meant as separate runs, and would otherwise train one model."""
+    first, *others = ranks.gather(learning_settings(asdict(config)))
+    keys = {
+        key for other in others for key in first.keys() | other.keys() if first.get(key) != other.get(key)
+    }
+    if keys:
+        raise UserError(
+            f"The {ranks.world_size} processes train one run together, but their settings differ in "
+            f"{', '.join(sorted(keys))}. To give each task of srun a run of its own, set WORLD_SIZE=1."
+        )
 
 
 def run(
@@ -150,10 +178,10 @@ def _run(
         new_extractor.fetch_weights = True
         method = make_method(config, new_extractor)
 
-    def stored(state: LearntState) -> Checkpoint:
+    def stored(state: TrainState) -> Checkpoint:
         return record.checkpoint_of(state, used | runtime.summary())
 
-    def write(state: LearntState) -> None:
+    def write(state: TrainState) -> None:
         record.write(checkpoint := stored(state))
         on_save(checkpoint)
 
@@ -166,7 +194,7 @@ def _run(
         record.folder.write_config(config)
     flops = ranks.on_main(partial(count_run, config, scenario, len(state["history"]) if state else 0))
     saver = stack.enter_context(closing(Saver(write, config.run.save_every, ranks, signals)))
-    learner = Learner(config, scenario, method, runtime, loader, monitor, saver, keeper, flops)
+    learner = Trainer(config, scenario, method, runtime, loader, monitor, saver, keeper, flops)
     if state:
         learner.restore(state)
     del state, checkpoint, source, scan  # each can be large
@@ -188,7 +216,7 @@ def _run(
 
     # The results, and what `cpns add` needs.
     saver.wait()
-    final = LearntState(
+    final = TrainState(
         model={},
         memory=learner.memory.state(),
         features=keeper.store.state() if keeper else None,
@@ -199,7 +227,7 @@ def _run(
     return record.conclude(stored(final), ranks, newly_learnt=True)
 
 
-def _steps(state: LearntState | None) -> int:
+def _steps(state: TrainState | None) -> int:
     parts = [*state["history"], state["progress"]] if state else []
     return sum(part["steps"] for part in parts if part)
 

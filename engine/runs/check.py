@@ -20,12 +20,12 @@ from cpns.configs.schema import Config
 from cpns.engine.methods.base import Losses, Method, Stage
 from cpns.engine.methods.build import grow, make_method
 from cpns.engine.methods.probe import ALONE, agree, made_up_batch, stage_losses, trained_modules
+from cpns.engine.runs.preprocessing import settle_preprocessing
+from cpns.engine.runs.train import run
 from cpns.engine.runtime.ranks import Ranks
 from cpns.engine.storage.checkpoint import Checkpoint
 from cpns.engine.storage.names import CHECKPOINTS
 from cpns.engine.storage.run_folder import RunFolder, finished_checkpoint
-from cpns.engine.training.preprocessing import settle_preprocessing
-from cpns.engine.training.run import run
 from cpns.pipelines.scenario import Task, split_into_tasks
 
 SMALL_RUN = (

@@ -11,10 +11,10 @@ from cpns.configs.errors import UserError
 from cpns.configs.schema import Config, learning_settings
 from cpns.configs.stored import restore_config
 from cpns.engine.memory.exemplars import Memory
+from cpns.engine.runs.images import restore_split, verify_images
 from cpns.engine.runtime.ranks import Ranks
-from cpns.engine.storage.admission import admit, as_it_began
-from cpns.engine.storage.checkpoint import CHECKPOINT_VERSION, Checkpoint, LearntState, without_confusion
-from cpns.engine.storage.kept_images import keep_images
+from cpns.engine.storage.checkpoint import CHECKPOINT_VERSION, Checkpoint, TrainState, without_confusion
+from cpns.engine.storage.image_archive import keep_images
 from cpns.engine.storage.results import results_from
 from cpns.engine.storage.run_folder import RunFolder
 from cpns.pipelines.index import name_list
@@ -25,7 +25,7 @@ log = logging.getLogger("cpns")
 
 
 class RunRecord:
-    def __init__(self, config: Config, scenario: Scenario, rule: str, inherited: LearntState | None) -> None:
+    def __init__(self, config: Config, scenario: Scenario, rule: str, inherited: TrainState | None) -> None:
         self.config, self.scenario, self.rule = config, scenario, rule
         self.inherited = without_confusion(inherited["history"]) if inherited else []
         self.inherited_tasks = config.run.start_after if config.run.start_from else len(self.inherited)
@@ -43,12 +43,14 @@ class RunRecord:
     def admit_images(
         self, scan: ScanResult, checkpoint: Checkpoint | None, ranks: Ranks, known_in: Path
     ) -> Scenario:
-        match = ranks.on_main(lambda: admit(self.folder.path, self.scenario, scan, checkpoint, known_in))
-        self.scenario = as_it_began(self.scenario, match) if match else self.scenario
+        match = ranks.on_main(
+            lambda: verify_images(self.folder.path, self.scenario, scan, checkpoint, known_in)
+        )
+        self.scenario = restore_split(self.scenario, match) if match else self.scenario
         self._vouches_for_images = match is not None
         return self.scenario
 
-    def checkpoint_of(self, state: LearntState, used: dict[str, Any]) -> Checkpoint:
+    def checkpoint_of(self, state: TrainState, used: dict[str, Any]) -> Checkpoint:
         """`used` describes what computed it."""
         seen = self.scenario.tasks[len(state["history"]) - (0 if state["progress"] else 1)].num_seen
         counts, removed = (
@@ -136,7 +138,7 @@ def edited_run_error(folder: Path) -> UserError:
     return UserError(f"`cpns edit` made the run in {folder}, so it has no images of its own to go back to.")
 
 
-def _inherited_images(state: LearntState | None) -> bytes:
+def _inherited_images(state: TrainState | None) -> bytes:
     """Two runs that differ only in more photos of their last task have the same earlier tasks."""
     kept = state["features"] if state else None
     return kept["digests"][: kept["inherited"]].numpy().tobytes() if kept else b""

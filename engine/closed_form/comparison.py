@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cpns.engine.memory.features import FeatureStore
-from cpns.engine.models.solved_head import SolvedHead
+from cpns.engine.closed_form.head import SolvedHead
+from cpns.engine.closed_form.store import FeatureStore
 from cpns.engine.storage.checkpoint import Checkpoint
 
 

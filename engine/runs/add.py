@@ -16,16 +16,16 @@ from cpns.configs.compose import by_key, require_outside
 from cpns.configs.errors import UserError
 from cpns.configs.schema import Config, ScenarioSettings
 from cpns.configs.stored import restore_config
+from cpns.engine.closed_form.comparison import compare_by_class
+from cpns.engine.closed_form.store import StoredFeatures
 from cpns.engine.memory.exemplars import StoredMemory
-from cpns.engine.memory.features import StoredFeatures
+from cpns.engine.runs.train import run
 from cpns.engine.runtime.ranks import join_ranks
 from cpns.engine.runtime.stopping import StopSignals
-from cpns.engine.starting.comparison import compare_by_class
 from cpns.engine.storage.checkpoint import Checkpoint, finished_tasks, past_the_stages
-from cpns.engine.storage.kept_images import unpack_images
+from cpns.engine.storage.image_archive import unpack_images
 from cpns.engine.storage.run_folder import RunFolder, finished_checkpoint
 from cpns.engine.training.progress import log_time
-from cpns.engine.training.run import run
 from cpns.pipelines.datasets.image_folder import load_folder
 from cpns.pipelines.index import ImageSet, name_list, nfc
 from cpns.pipelines.scenario import Scenario, Task

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from cpns.configs.schema import Config
+from cpns.engine.closed_form.learner import FeatureKeeper
 from cpns.engine.evaluation.evaluator import Evaluator
 from cpns.engine.evaluation.features import FeatureReader
 from cpns.engine.memory.exemplars import Memory
@@ -17,21 +18,20 @@ from cpns.engine.methods.base import Method, Stage, TaskData
 from cpns.engine.methods.build import grow, regrow
 from cpns.engine.runtime.runtime import Runtime
 from cpns.engine.storage.checkpoint import (
-    LearntState,
     Progress,
-    Spent,
     TaskRecord,
+    Timing,
+    TrainState,
     finished_tasks,
     past_the_stages,
     without_confusion,
 )
-from cpns.engine.storage.saver import Saver
 from cpns.engine.training.bank import FeatureBank
 from cpns.engine.training.flop_counter import flop_counter
 from cpns.engine.training.flops import TaskFlops
 from cpns.engine.training.meter import DivergedError
 from cpns.engine.training.monitor import Monitor
-from cpns.engine.training.reading import FeatureKeeper
+from cpns.engine.training.saver import Saver
 from cpns.engine.training.stage_loop import run_stage
 from cpns.engine.training.step import TrainStep
 from cpns.engine.training.workload import stage_epochs
@@ -40,7 +40,7 @@ from cpns.pipelines.sampler import StageSampler
 from cpns.pipelines.scenario import Scenario, Task
 
 
-class Learner:
+class Trainer:
     def __init__(
         self,
         config: Config,
@@ -66,7 +66,7 @@ class Learner:
         self._clock = runtime.clock
         self._start_counting()
 
-    def restore(self, state: LearntState) -> None:
+    def restore(self, state: TrainState) -> None:
         self.history, self.prototypes = state["history"], state["prototypes"]
         self._interrupted = state["progress"]
         regrow(self.method, finished_tasks(state), self.config.seed)
@@ -251,19 +251,19 @@ class Learner:
             new_features=lambda extractor: self._read([extractor], images, ids).float(),
         )
 
-    def _start_counting(self, earlier: Spent | None = None) -> None:
+    def _start_counting(self, earlier: Timing | None = None) -> None:
         """`earlier` is what the task took before it was interrupted."""
-        earlier = earlier or Spent(seconds=0, time={}, steps=0)
+        earlier = earlier or Timing(seconds=0, time={}, steps=0)
         self._time_before = Counter(self._clock.read())
         self._time_before.subtract(earlier["time"])
         self._started_at = time.perf_counter() - earlier["seconds"]
         self._steps_before = self.monitor.steps_done - earlier["steps"]
 
-    def _spent(self) -> Spent:
+    def _spent(self) -> Timing:
         parts = Counter(self._clock.read())
         parts.subtract(self._time_before)
         seconds = time.perf_counter() - self._started_at
-        return Spent(seconds=seconds, time=dict(parts), steps=self.monitor.steps_done - self._steps_before)
+        return Timing(seconds=seconds, time=dict(parts), steps=self.monitor.steps_done - self._steps_before)
 
     def _save(self, task: Task, progress: Progress | None) -> None:
         with self._clock.part("saving"):
@@ -276,7 +276,7 @@ class Learner:
                 )
             self.monitor.flush()
             self.saver.save(
-                LearntState(
+                TrainState(
                     model=dict(weights),
                     memory=self.memory.state(),
                     features=self.kept.state() if self.kept else None,

@@ -7,8 +7,8 @@ from cpns.configs.schema import Config, learning_settings
 from cpns.configs.stored import restore_config
 from cpns.engine.memory.exemplars import Memory, quota
 from cpns.engine.methods.base import Method
-from cpns.engine.storage.checkpoint import Checkpoint, LearntState, finished_tasks, past_the_stages
-from cpns.engine.training.first_task import FirstTask, is_the_same, learnt_weights
+from cpns.engine.runs.first_task import FirstTask, is_the_same, learnt_weights
+from cpns.engine.storage.checkpoint import Checkpoint, TrainState, finished_tasks, past_the_stages
 from cpns.pipelines.scenario import Scenario
 
 # The first task reads none of these, or is tried for whether it does.
@@ -64,11 +64,11 @@ def require_shareable(source: Checkpoint, config: Config, scenario: Scenario, me
             refuse(among("method.", "plugin.") or tried)
 
 
-def shared_state(source: Checkpoint, config: Config, scenario: Scenario, method: Method) -> LearntState:
+def shared_state(source: Checkpoint, config: Config, scenario: Scenario, method: Method) -> TrainState:
     """Another method gets the weights as the last step left them, and herds and scores in its own way."""
     earlier, (record, *_), task = restore_config(source["config"]), source["history"], scenario.tasks[0]
     if _same_classes(earlier, config):
-        return LearntState(
+        return TrainState(
             model=source["model"],
             memory=source["memory"],
             features=source["features"],
@@ -80,7 +80,7 @@ def shared_state(source: Checkpoint, config: Config, scenario: Scenario, method:
     first.take(learnt_weights(earlier, task, source["model"]))
     memory = Memory(config.memory, method.reserved_share, scenario, config.seed)
     memory.begin(task)
-    return LearntState(
+    return TrainState(
         model=dict(first.method.state_dict()),
         memory=memory.state(),
         features=None,

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from cpns.configs.errors import UserError
 from cpns.configs.schema import TIMM_PREFIX, Config
+from cpns.engine.closed_form.pending import find_pending
+from cpns.engine.closed_form.store import FeatureStore
 from cpns.engine.evaluation.features import FeatureReader
-from cpns.engine.memory.features import FeatureStore
-from cpns.engine.memory.intake import take_in
 from cpns.engine.models.backbones import Extractor
 from cpns.engine.runtime.ranks import Ranks
-from cpns.engine.storage.checkpoint import LearntState
+from cpns.engine.storage.checkpoint import TrainState
 from cpns.pipelines.progress import ProgressReporter
 from cpns.pipelines.scenario import Scenario, Task
 
@@ -25,9 +25,9 @@ log = logging.getLogger("cpns")
 class FeatureKeeper:
     """It moves the images that wait in `intake` into `store`, task by task."""
 
-    def __init__(self, config: Config, scenario: Scenario, earlier: LearntState | None, ranks: Ranks) -> None:
+    def __init__(self, config: Config, scenario: Scenario, earlier: TrainState | None, ranks: Ranks) -> None:
         self.store, self._scenario = FeatureStore(earlier["features"] if earlier else None), scenario
-        self.intake = ranks.on_main(lambda: take_in(scenario, self.store.state(), config.data.is_own))
+        self.intake = ranks.on_main(lambda: find_pending(scenario, self.store.state(), config.data.is_own))
         self._waits = np.ones(len(self.intake.ids), dtype=bool)
         model = config.model
         if not (model._target_ or (model.backbone.startswith(TIMM_PREFIX) and model.pretrained)):

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from cpns.configs.components import components
 from cpns.configs.errors import UserError
 from cpns.configs.schema import Config
+from cpns.engine.runs.listing import load_on_ranks
 from cpns.engine.runtime.choices import augment_backend, steps_ahead
 from cpns.engine.runtime.launcher import read_placement
 from cpns.engine.runtime.ranks import Ranks
 from cpns.engine.runtime.runtime import Runtime
 from cpns.engine.runtime.self_check import check_dali, check_fast_paths
-from cpns.engine.training.listing import load_on_ranks
 from cpns.pipelines.augment.pillow_views import central_crop
 from cpns.pipelines.augment.policy import make_conversion, make_policy
 from cpns.pipelines.datasets.base import load_dataset

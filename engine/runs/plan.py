@@ -17,14 +17,14 @@ from cpns.engine.evaluation.features import FeatureReader
 from cpns.engine.memory.exemplars import quota
 from cpns.engine.methods.base import Method, Stage
 from cpns.engine.methods.build import grow, make_method
+from cpns.engine.runs.data import as_the_model_reads, make_scenario, open_checked_loader
+from cpns.engine.runs.preprocessing import settle_preprocessing
 from cpns.engine.runtime.choices import resolve_runtime
 from cpns.engine.runtime.ranks import join_ranks
 from cpns.engine.runtime.runtime import Runtime
 from cpns.engine.training.bank import FeatureBank
-from cpns.engine.training.data import as_the_model_reads, make_scenario, open_checked_loader
 from cpns.engine.training.flops import TaskFlops, count_run
 from cpns.engine.training.forecast import StageWork, planned_work
-from cpns.engine.training.preprocessing import settle_preprocessing
 from cpns.engine.training.stage_loop import run_stage
 from cpns.engine.training.step import TrainStep
 from cpns.engine.training.workload import check_bank_size, check_batches, check_memory

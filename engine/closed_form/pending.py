@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cpns.configs.errors import UserError
-from cpns.engine.memory.features import StoredFeatures
+from cpns.engine.closed_form.store import StoredFeatures
 from cpns.pipelines.decode import read_file
 from cpns.pipelines.index import ImageSet, hash64, name_list, rows_by_label
 from cpns.pipelines.reading import thread_map
@@ -19,7 +19,7 @@ _HELD_OUT_BELOW = 2**63 // 5  # digests are uniform below 2⁶³
 
 
 @dataclass(frozen=True)
-class Intake:
+class PendingImages:
     """An entry for each image that waits."""
 
     is_test: NDArray[np.bool_]  # which of the scenario's two sets has it
@@ -30,7 +30,7 @@ class Intake:
     counts: NDArray[np.int64]  # [2, classes]: the learnt and the held-out images, once all have been read
 
 
-def take_in(scenario: Scenario, stored: StoredFeatures, is_own: bool) -> Intake:
+def find_pending(scenario: Scenario, stored: StoredFeatures, is_own: bool) -> PendingImages:
     """A class counts a content once, and as a training image if both splits have it.
 
     A benchmark keeps its copies, so that its figures are over the same images as the papers'.
@@ -66,7 +66,7 @@ def take_in(scenario: Scenario, stored: StoredFeatures, is_own: bool) -> Intake:
             held_out[rows] = _hold_out(contents[rows], *counts[:, label])
     np.add.at(counts, (held_out.astype(np.int64), labels), 1)
     scenario.require_test_images(counts[1])
-    return Intake(is_test[fresh], ids[fresh], labels, contents, held_out, counts)
+    return PendingImages(is_test[fresh], ids[fresh], labels, contents, held_out, counts)
 
 
 def _digests(images: ImageSet) -> list[int]:

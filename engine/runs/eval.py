@@ -15,19 +15,19 @@ from cpns.configs.compose import by_key
 from cpns.configs.errors import UserError
 from cpns.configs.schema import Config
 from cpns.configs.stored import restore_config
+from cpns.engine.closed_form.store import FeatureStore
 from cpns.engine.evaluation.evaluator import Evaluator, read_in_parts
 from cpns.engine.evaluation.features import FeatureReader
 from cpns.engine.evaluation.metrics import top_percent
 from cpns.engine.inference.trained import rebuild_method
-from cpns.engine.memory.features import FeatureStore
+from cpns.engine.runs.add import extended_scenario
+from cpns.engine.runs.data import as_the_model_reads, make_scenario, open_checked_loader
+from cpns.engine.runs.images import compare, restore_split
+from cpns.engine.runs.record import edited_run_error
 from cpns.engine.runtime.choices import resolve_runtime
 from cpns.engine.runtime.ranks import Ranks, choose_device
-from cpns.engine.starting.extension import extended_scenario
-from cpns.engine.storage.admission import as_it_began, compare
 from cpns.engine.storage.checkpoint import Checkpoint, finished_tasks
-from cpns.engine.storage.record import edited_run_error
 from cpns.engine.storage.run_folder import RunFolder, finished_checkpoint
-from cpns.engine.training.data import as_the_model_reads, make_scenario, open_checked_loader
 from cpns.pipelines.augment.policy import make_policy
 from cpns.pipelines.datasets.image_folder import load_folder
 from cpns.pipelines.decode import UnreadableImages
@@ -97,7 +97,7 @@ def _own_images(run: Path, checkpoint: Checkpoint, config: Config, stack: ExitSt
         if scenario.class_names[: len(checkpoint["classes"])] != checkpoint["classes"]:
             raise UserError(f"{config.data.root} now has other classes than the run learnt.")
         scan = scan_images(scenario, config.data.is_own)
-        return as_it_began(scenario, compare(run, scenario, scan, checkpoint)[0])
+        return restore_split(scenario, compare(run, scenario, scan, checkpoint)[0])
     except UserError as error:
         error.add_note("Those are the run's own images. If they have moved, set data.root. Or name others.")
         raise

@@ -17,10 +17,10 @@ from cpns.engine.storage.fingerprint import (
     images_at,
     in_current_layout,
     match_images,
-    read_excused,
     read_fingerprint,
-    write_excused,
+    read_unreadable,
     write_fingerprint,
+    write_unreadable,
 )
 from cpns.pipelines.decode import UnreadableImages
 from cpns.pipelines.index import ImageSet, name_list
@@ -31,7 +31,7 @@ log = logging.getLogger("cpns")
 _CLASSES_NAMED = 20
 
 
-def admit(
+def verify_images(
     folder: Path, scenario: Scenario, scan: ScanResult, checkpoint: Checkpoint | None, known_in: Path
 ) -> Match | None:
     """Refuses other images before it writes anything. None for a finished run that cannot vouch for them.
@@ -47,8 +47,8 @@ def admit(
         write_fingerprint(folder, match.marks)
     excused = images_at(scenario, scan.faults)
     excused |= {mark[:2] for split in SPLITS for mark in match.marks[split][match.rows[split] < 0].tolist()}
-    if excused != read_excused(folder):  # a file that can be read again is known as it is now
-        write_excused(folder, excused)
+    if excused != read_unreadable(folder):  # a file that can be read again is known as it is now
+        write_unreadable(folder, excused)
     if scan.faults:
         raise UnreadableImages(scan.faults)
     return match
@@ -70,7 +70,7 @@ def compare(
             log.warning("The run has no fingerprint of its images, so only their numbers are checked.")
         stored = None
     known, excused = (
-        in_current_layout(scenario, stored, read_excused(folder)) if stored else (scan.records, set())
+        in_current_layout(scenario, stored, read_unreadable(folder)) if stored else (scan.records, set())
     )
     match = match_images(known, scan.records, len(counts), excused | images_at(scenario, scan.faults))
     if match.changes:
@@ -97,7 +97,7 @@ def _refuse(folder: Path, lines: list[str]) -> None:
     raise UserError("\n  ".join([heading, *lines[:_CLASSES_NAMED], *rest[: len(lines) > _CLASSES_NAMED]]))
 
 
-def as_it_began(scenario: Scenario, match: Match) -> Scenario:
+def restore_split(scenario: Scenario, match: Match) -> Scenario:
     """Each image in the split and the order that the run knows it by."""
     removed = {}
     for label in np.unique(match.marks["train"]["label"][match.rows["train"] < 0]).tolist():
@@ -138,7 +138,7 @@ def reporting_unreadable(folder: Path, scenario: Scenario) -> Iterator[None]:
         log.error("An image cannot be read. Checking all the others, to name every such file at once.")
         error = UnreadableImages(met.causes | unreadable_files(scenario))
         if folder.is_dir():
-            write_excused(folder, images_at(scenario, error.causes), keep_earlier=True)
+            write_unreadable(folder, images_at(scenario, error.causes), keep_earlier=True)
         else:
             error.add_note("First run the command on the first node alone: only there can the run note them.")
         raise error from None

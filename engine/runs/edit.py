@@ -16,15 +16,15 @@ from cpns.configs.compose import require_outside
 from cpns.configs.errors import UserError
 from cpns.configs.schema import Config, ScenarioSettings
 from cpns.configs.stored import restore_config
+from cpns.engine.closed_form.comparison import compare_by_class
+from cpns.engine.closed_form.store import FeatureStore
 from cpns.engine.evaluation.evaluator import read_in_parts
 from cpns.engine.evaluation.metrics import score
 from cpns.engine.inference.trained import rebuild_method
 from cpns.engine.memory.exemplars import StoredMemory
-from cpns.engine.memory.features import FeatureStore
 from cpns.engine.methods.base import Method
-from cpns.engine.starting.comparison import compare_by_class
 from cpns.engine.storage.checkpoint import Checkpoint, TaskRecord
-from cpns.engine.storage.kept_images import copy_images
+from cpns.engine.storage.image_archive import copy_images
 from cpns.engine.storage.names import refuse_a_runs_file
 from cpns.engine.storage.results import results_from
 from cpns.engine.storage.run_folder import RunFolder, finished_checkpoint
