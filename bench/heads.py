@@ -10,7 +10,7 @@ import time
 import torch
 from sklearn.metrics import roc_auc_score
 
-from cpns.configs.components import default_settings
+from cpns.configs.methods import default_settings
 from cpns.configs.stored import restore_config
 from cpns.engine.closed_form.store import FeatureStore
 from cpns.engine.evaluation.evaluator import read_in_parts

@@ -17,14 +17,14 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigKeyError, InterpolationResolutionError, OmegaConfBaseException
 
 from cpns.configs import presets
-from cpns.configs.components import check_pair, components, default_settings
+from cpns.configs.datasets import BENCHMARKS, DATASETS, LIST_SUFFIXES
 from cpns.configs.errors import UserError
 from cpns.configs.fields import Role, flatten
+from cpns.configs.methods import check_pair, default_settings
 from cpns.configs.schema import TIMM_PREFIX, Config, keys_where
 from cpns.configs.unused import warn_of_unused
 
 _GROUPS = ("exp", "dataset", "split", "method", "plugin", "runtime")
-LIST_SUFFIXES = (".csv", ".tsv", ".txt")
 _PRESET = "exp@_global_"  # so that a user's preset needs no `# @package` line
 
 
@@ -94,14 +94,14 @@ def finish(tree: DictConfig, given: dict[str, str]) -> Config:
         require_outside(config.run.dir, str(config.data.root), "run.dir")
     if config.model.backbone.startswith(TIMM_PREFIX) and config.model.pretrained:  # the folder keeps its name
         for name in ("mean", "std"):
-            usual = [getattr(each.augment, name) for each in components("dataset").values()]
+            usual = [getattr(each.augment, name) for each in DATASETS.values()]
             if f"augment.{name}" not in given and getattr(config.augment, name) in usual:
                 setattr(config.augment, name, None)
     return config
 
 
 def _splits_of(dataset: str) -> tuple[str, ...]:
-    return getattr(components("dataset").get(dataset), "splits", ())
+    return getattr(DATASETS.get(dataset), "splits", ())
 
 
 def _no_such_split(split: str, dataset: str) -> UserError:
@@ -140,10 +140,6 @@ def by_key(overrides: Iterable[str]) -> dict[str, str]:
     given = {}
     for override in overrides:
         key, equals, value = override.partition("=")
-        if key.startswith(("--local-rank", "--local_rank")):
-            raise UserError(
-                f"{key} comes from torch.distributed.launch. Start the command with torchrun instead."
-            )
         if key.startswith("-"):
             raise UserError(
                 f"Unknown option {key}. Settings are written key=value, and --help lists the options."
@@ -222,5 +218,5 @@ def _suggest(word: str, known: Sequence[str]) -> str:
 
 
 def _list_presets() -> str:
-    datasets = ", ".join(name for name, dataset in components("dataset").items() if dataset.splits)
+    datasets = ", ".join(BENCHMARKS)
     return f"Presets: {', '.join(presets.options('exp'))}, and <dataset>_<method>[_<plugin>] for {datasets}."

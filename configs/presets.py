@@ -8,7 +8,8 @@ from typing import Any
 import yaml
 from hydra.core.config_store import ConfigStore
 
-from cpns.configs.components import components, default_settings, hosts
+from cpns.configs.datasets import BENCHMARKS, DATASETS
+from cpns.configs.methods import ENTRIES, METHODS, PLUGINS, default_settings
 from cpns.configs.schema import Config
 
 FOLDER = files("cpns.configs")
@@ -22,21 +23,26 @@ def options(group: str) -> list[str]:
 @cache
 def published_presets() -> dict[str, dict[str, str]]:
     """`<dataset>_<method>[_<plugin>]`, and the options that each stands for."""
-    datasets = [name for name, dataset in components("dataset").items() if dataset.splits]
     return {
         "_".join(cell).removesuffix("_none"): dict(zip(("dataset", "method", "plugin"), cell, strict=True))
-        for cell in product(datasets, components("method"), hosts())
+        for cell in product(BENCHMARKS, METHODS, ["none", *PLUGINS])
     }
 
 
 @cache
 def register() -> None:
     ConfigStore.instance().store("schema", Config)
-    for name, dataset in components("dataset").items():
-        _store("dataset", name, dataset.shared_settings())
+    for name, dataset in DATASETS.items():
+        node = {
+            "data": {"dataset": name, "image_size": dataset.image_size},
+            "augment": dataset.augment,
+            "model": {"stem": dataset.stem},
+            "memory": {"total": dataset.exemplars},
+        }
+        _store("dataset", name, node)
     for group in ("method", "plugin"):
         for name, settings in default_settings(group).items():
-            _store(group, name, {group: settings, **getattr(components(group).get(name), "implies", {})})
+            _store(group, name, {group: settings, **getattr(ENTRIES[group].get(name), "defaults", {})})
     for name, choices in published_presets().items():
         choices = choices | {"split": "published", "protocol": "published"}
         _store("exp", name, {"defaults": [{f"override /{group}": choices[group]} for group in choices]})

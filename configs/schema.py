@@ -71,7 +71,7 @@ class DataSettings(Settings):
     options: dict[str, Any] = setting({})
 
     @property
-    def is_own(self) -> bool:
+    def is_user_data(self) -> bool:
         """A user's images are read as people see them, and a benchmark's as its papers did."""
         return self.dataset in ("folder", "custom")
 

@@ -3,8 +3,9 @@
 import logging
 from collections.abc import Collection
 
-from cpns.configs.components import components
+from cpns.configs.datasets import DATASETS
 from cpns.configs.fields import Settings
+from cpns.configs.methods import METHODS
 from cpns.configs.schema import Config, Schedule
 
 log = logging.getLogger("cpns")
@@ -18,17 +19,9 @@ def warn_of_unused(config: Config, given: Collection[str]) -> None:
             reasons |= {f"{prefix}.{name}": reason for name, reason in section.unused().items()}
         if isinstance(section, Schedule) and {f"{prefix}.epochs", f"{prefix}.milestones"} & set(given):
             _warn_of_late_milestones(prefix, section)
-    if not getattr(components("method").get(config.method.name), "keeps_exemplars", True):
-        reasons["memory"] = f"method={config.method.name} keeps no exemplars"
-    if getattr(components("method").get(config.method.name), "keeps_features", False):
-        views = (
-            f"augment.{name}" for name in ("flip", "brightness", "strong", "min_area", "padding", "fill")
-        )
-        reasons |= dict.fromkeys(
-            ("train", "eval.every", *views), f"method={config.method.name} takes no step"
-        )
-        reasons |= dict.fromkeys(("run.keep_images", "run.held_out_per_class"), "this run stores no picture")
-    if not getattr(components("dataset").get(config.data.dataset), "reads_files", True):
+    if method := METHODS.get(config.method.name):
+        reasons |= {key: f"method={config.method.name} {why}" for key, why in method.ignores.items()}
+    if not getattr(DATASETS.get(config.data.dataset), "reads_files", True):
         reasons["data.root"] = f"{config.data.dataset} reads no files"
     for key in given:
         for name in (name for name in reasons if f"{key}.".startswith(f"{name}.")):

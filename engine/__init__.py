@@ -3,14 +3,11 @@
 import os
 from typing import TYPE_CHECKING
 
-from cpns.configs.released import stand_in
-
 if TYPE_CHECKING:
     from cpns.engine.inference.trained import TrainedModel
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["load"]
-batch = stand_in("cpns.engine.batch")
 
 
 def load(run: str | os.PathLike[str], task: int | None = None) -> "TrainedModel":

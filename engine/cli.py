@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from cpns.engine import __version__
 from cpns.engine.commands.status import exit_status
 
 # Each is a module of `commands/` with a `main(arguments)`, and is imported only when it is asked for.
@@ -32,6 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="see `cpns COMMAND --help`")
+    parser.add_argument("--version", action="version", version=f"cpns {__version__}")
     name = parser.parse_args(arguments[:1]).command
     return exit_status(lambda: import_module(f"cpns.engine.commands.{name}").main(arguments[1:]))
 

@@ -16,8 +16,8 @@ import torch
 from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from cpns.configs.components import components, hosts
 from cpns.configs.compose import load_config
+from cpns.configs.methods import METHODS, PLUGINS, ClosedFormSettings
 from cpns.engine import load
 from cpns.engine.methods.build import make_method
 from cpns.engine.runs.train import run
@@ -29,10 +29,9 @@ from cpns.pipelines.scenario import split_into_tasks
 
 ROOT = Path(__file__).parent.parent
 CPU, GPU = Ranks(torch.device("cpu")), Ranks(torch.device("cuda", 0))
-SOLVED = [name for name, method in components("method").items() if method.keeps_features]
-PAIRS = [
-    (method, plugin) for plugin, methods in hosts().items() for method in methods if method not in SOLVED
-]
+SOLVED = [name for name, entry in METHODS.items() if issubclass(entry.settings, ClosedFormSettings)]
+PAIRS = [(method, "none") for method in METHODS if method not in SOLVED]
+PAIRS += [(method, plugin) for plugin in PLUGINS for method in METHODS if plugin in METHODS[method].plugins]
 TINY = (
     *("+exp=demo", "model.widths=[8,16]", "model.strides=[2,2]", "train.batch_size=16", "train.max_steps=3"),
     *("scenario.max_tasks=3", "memory.total=30", "data.workers=0"),

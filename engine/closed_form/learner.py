@@ -27,7 +27,9 @@ class FeatureKeeper:
 
     def __init__(self, config: Config, scenario: Scenario, earlier: TrainState | None, ranks: Ranks) -> None:
         self.store, self._scenario = FeatureStore(earlier["features"] if earlier else None), scenario
-        self.intake = ranks.on_main(lambda: find_pending(scenario, self.store.state(), config.data.is_own))
+        self.intake = ranks.on_main(
+            lambda: find_pending(scenario, self.store.state(), config.data.is_user_data)
+        )
         self._waits = np.ones(len(self.intake.ids), dtype=bool)
         model = config.model
         if not (model._target_ or (model.backbone.startswith(TIMM_PREFIX) and model.pretrained)):

@@ -30,7 +30,7 @@ class PendingImages:
     counts: NDArray[np.int64]  # [2, classes]: the learnt and the held-out images, once all have been read
 
 
-def find_pending(scenario: Scenario, stored: StoredFeatures, is_own: bool) -> PendingImages:
+def find_pending(scenario: Scenario, stored: StoredFeatures, is_user_data: bool) -> PendingImages:
     """A class counts a content once, and as a training image if both splits have it.
 
     A benchmark keeps its copies, so that its figures are over the same images as the papers'.
@@ -40,7 +40,7 @@ def find_pending(scenario: Scenario, stored: StoredFeatures, is_own: bool) -> Pe
     ids = np.concatenate([np.arange(len(images)) for images in sets])
     labels = np.concatenate([images.labels for images in sets])
     digests = [digest for images in sets for digest in _digests(images)]
-    if not is_own:
+    if not is_user_data:
         digests = _told_apart(digests)
     known = set(zip(stored["labels"].tolist(), stored["digests"].tolist(), strict=True))
     fresh, owner = [], {digest: label for label, digest in known}

@@ -37,7 +37,6 @@ def main(arguments: Sequence[str]) -> None:
         "--config-dir", "-cd", type=user_path, metavar="DIR", help="also find presets in DIR/exp/"
     )
     parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"], help="print the settings and stop")
-    parser.add_argument("--config", action="store_const", const="job", dest="cfg", help="as --cfg job")
     parser.add_argument("--info", "-i", metavar="TOPIC", help="`defaults` lists the sources of the settings")
     parser.add_argument("--plan", action="store_true", help="print the stages and their cost, and stop")
     options, overrides = parser.parse_known_args(arguments)

@@ -1,4 +1,7 @@
-"""What a method tells the engine. To add one, put a `Method` with a `name` in a file of this folder."""
+"""The interface between a method and the engine.
+
+To add a method, write a `Method` in a file of this folder, and give it an entry in `configs/methods.py`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -7,8 +10,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from cpns.configs.components import Component, ComponentSettings
 from cpns.configs.errors import UserError
+from cpns.configs.methods import MethodSettings
 from cpns.configs.schema import Schedule
 from cpns.engine.methods.batch import Batch
 from cpns.engine.models.backbones import Extractor
@@ -82,17 +85,17 @@ class Stage:
 class Recipe:
     """What the engine hands every method: makers of its modules, and its schedules."""
 
-    new_extractor: Callable[..., Extractor]  # own_pooling=True: a timm model pools as it was pretrained to
+    new_extractor: Callable[..., Extractor]  # native_pooling=True: a timm model pools as in pretraining
     new_linear: Callable[[int, int], nn.Linear]
     first: Schedule
     later: Schedule
-    own_rebalancing: bool  # whether a method corrects its bias towards new classes as its paper does
+    corrects_bias: bool  # whether a method corrects its bias towards new classes as its paper does
 
     def schedule(self, task: Task) -> Schedule:
         return self.later if task.index else self.first
 
 
-class Method(nn.Module, Component, ABC):
+class Method(nn.Module, ABC):
     """All that must outlive a task is a submodule, a parameter or a buffer.
 
     A checkpoint is restored by calling `grow` and `finish` for each finished task, with no training between
@@ -105,12 +108,8 @@ class Method(nn.Module, Component, ABC):
     keeps_features = False  # set by `ClosedForm`: the run keeps each image's features, and calls `fit`
     reserved_share = 0.0  # of each class's quota: images that only a stage on "reserved" data trains on
     capturable = True  # no loss reads a value on the CPU, so a step can be a CUDA graph
-    reconstructed = False  # built without its paper's code or full description, which results then say
-    implies: ClassVar[dict[str, Any]] = {}  # the shared settings that choosing it changes
-
-    @dataclass
-    class Settings(ComponentSettings):
-        """Its fields become `method.*` or `plugin.*`. Declare each with `setting(default, *rules)`."""
+    # The dataclass that takes the keywords of `__init__`. A user's class may nest its own under this name.
+    Settings: ClassVar[type[MethodSettings]] = MethodSettings
 
     def __init__(self, **settings: Any) -> None:
         super().__init__()

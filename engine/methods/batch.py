@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cpns.configs.released import keep_old_methods
 from cpns.engine.models.backbones import pool
 from cpns.engine.runtime.ranks import Ranks
 from cpns.pipelines.sampler import rank_slice
@@ -36,11 +35,11 @@ class Batch:
         """`image_labels` has one label for each image of the *global* batch."""
         self._ranks, self._run_trained, self._await_fixed = ranks, run_trained, await_fixed
         self._global_images = len(image_labels)
-        self._own = rank_slice(self._global_images, ranks.rank, ranks.world_size)
+        self._local = rank_slice(self._global_images, ranks.rank, ranks.world_size)
         self._num_old, self._log_prior = num_old, log_prior
         self.images = images
-        self.views = len(images) // (self._own.stop - self._own.start)
-        self.labels = image_labels[self._own].repeat(self.views)
+        self.views = len(images) // (self._local.stop - self._local.start)
+        self.labels = image_labels[self._local].repeat(self.views)
         self.all_labels = image_labels.repeat(self.views)
         self.kernels = kernels
 
@@ -104,7 +103,7 @@ class Batch:
         if self._ranks.world_size == 1:
             return rows
         # A sum of zero-padded parts, since all_gather needs parts of one size.
-        padding = (0, 0, self._own.start, self._global_images - self._own.stop)
+        padding = (0, 0, self._local.start, self._global_images - self._local.stop)
         padded = F.pad(rows.unflatten(0, (self.views, -1)), padding)
         return self._ranks.differentiable_sum(padded).flatten(0, 1)
 
@@ -112,10 +111,7 @@ class Batch:
     def positions(self) -> Tensor:
         """Where this rank's rows stand in the result of `gather`."""
         everyone = torch.arange(len(self.all_labels), device=self.labels.device)
-        return everyone.view(self.views, -1)[:, self._own].flatten()
-
-
-keep_old_methods(Batch)
+        return everyone.view(self.views, -1)[:, self._local].flatten()
 
 
 def _masked_mean(per_row: Tensor, mask: Tensor, count: Tensor) -> Tensor:

@@ -1,13 +1,11 @@
 """BiC (Wu et al., 2019): after each task, a scale and a shift for its logits, fitted on balanced images."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from cpns.configs.fields import BELOW_ONE, NOT_NEGATIVE, POSITIVE, setting
-from cpns.configs.schema import Schedule
+from cpns.configs.methods import BicSettings
 from cpns.engine.methods.base import Group, Losses, Recipe, Stage
 from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.distilling import Distilling
@@ -36,16 +34,9 @@ class CorrectedHead(nn.Module):
 
 
 class Bic(Distilling):
-    name = "bic"
     head: CorrectedHead
-
-    @dataclass
-    class Settings(Distilling.Settings):
-        reserved_share: float = setting(0.1, POSITIVE, BELOW_ONE)
-        shift_weight: float = setting(0.05, NOT_NEGATIVE)
-        correction: Schedule = setting(Schedule(epochs=200, lr=0.1, weight_decay=0, decay="constant"))
-
-    settings: Settings
+    Settings = BicSettings
+    settings: BicSettings
 
     def __init__(self, recipe: Recipe, **settings: Any) -> None:
         super().__init__(recipe, **settings)

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from cpns.configs.components import own_class
 from cpns.configs.errors import UserError
 from cpns.configs.schema import Config
+from cpns.configs.targets import instantiate
 from cpns.engine.methods.base import Method, Recipe
 from cpns.engine.models.backbones import Extractor, build_extractor
 from cpns.engine.models.heads import linear
@@ -37,9 +37,9 @@ class ExtractorMaker:
     config: Config
     fetch_weights: bool = False  # not while a checkpoint is about to replace them
 
-    def __call__(self, own_pooling: bool = False) -> Extractor:
+    def __call__(self, native_pooling: bool = False) -> Extractor:
         config = self.config
-        return build_extractor(config.model, config.data.image_size, self.fetch_weights, own_pooling)
+        return build_extractor(config.model, config.data.image_size, self.fetch_weights, native_pooling)
 
 
 def make_method(config: Config, new_extractor: ExtractorMaker | None = None) -> Method:
@@ -50,11 +50,11 @@ def make_method(config: Config, new_extractor: ExtractorMaker | None = None) -> 
         new_linear,
         config.train.first,
         config.train.later,
-        own_rebalancing=config.train.rebalance == "published",
+        corrects_bias=config.train.rebalance == "published",
     )
-    method = _instantiate("method", config.method, recipe)
+    method = _build("method", config.method, recipe)
     if config.plugin._target_:
-        method = _instantiate("plugin", config.plugin, method)
+        method = _build("plugin", config.plugin, method)
     if config.bank.views and not method.accepts_bank:
         raise UserError(
             f"method={config.method.name} cannot use the feature bank: it has no frozen extractors, or its "
@@ -63,9 +63,9 @@ def make_method(config: Config, new_extractor: ExtractorMaker | None = None) -> 
     return method
 
 
-def _instantiate(group: str, component: Any, first_argument: Any) -> Method:
+def _build(group: str, component: Any, first_argument: Any) -> Method:
     settings = {field.name: getattr(component, field.name) for field in fields(component)}
     del settings["name"]
     target = settings.pop("_target_")
     settings |= settings.pop("options", {})
-    return own_class(group, target, Method, first_argument, **settings)(first_argument, **settings)
+    return instantiate(group, target, Method, first_argument, **settings)

@@ -1,14 +1,13 @@
 """Heads in closed form on a frozen backbone: class means, ridge regression, and RanPAC's head."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cpns.configs.errors import UserError
-from cpns.configs.fields import POSITIVE, at_most, one_of, setting
+from cpns.configs.methods import ClosedFormSettings, RanPacSettings, RidgeSettings, SimpleCilSettings
 from cpns.engine.closed_form.calibration import class_means
 from cpns.engine.closed_form.head import Resizable, SolvedHead
 from cpns.engine.closed_form.ridge import Ridge, Sums, rank_lams_on_holdout
@@ -22,16 +21,12 @@ _GROWTH_FOR_A_NEW_LAM = 1.25  # the best moves slowly, and a search takes severa
 
 class ClosedForm(Method, Resizable):
     keeps_exemplars, keeps_features = False, True
-
-    @dataclass
-    class Settings(Method.Settings):
-        normalize: bool = setting(True, later=True)  # the head is solved from features of unit length
-
-    settings: Settings
+    Settings = ClosedFormSettings
+    settings: ClosedFormSettings
 
     def __init__(self, recipe: Recipe, **settings: Any) -> None:
         super().__init__(**settings)
-        self.extractor = recipe.new_extractor(own_pooling=True)
+        self.extractor = recipe.new_extractor(native_pooling=True)
         self.head = self.new_head(self.extractor.width)
 
     def new_head(self, width: int) -> SolvedHead:
@@ -60,8 +55,6 @@ class ClosedForm(Method, Resizable):
 class ClassMeans(ClosedForm):
     """Predicts the class whose mean feature has the largest cosine with an image's."""
 
-    name = "ncm"
-
     def solve(self, learnt: Labelled) -> tuple[Tensor, dict[str, float]]:
         means = self.head.means if self.settings.normalize else class_means(*learnt)
         return l2_normalize(means), {}
@@ -70,28 +63,14 @@ class ClassMeans(ClosedForm):
 class SimpleCil(ClassMeans):
     """SimpleCIL (Zhou et al., 2023): the cosine with the class means of the features as they are."""
 
-    name = "simplecil"
-
-    @dataclass
-    class Settings(ClassMeans.Settings):
-        normalize: bool = False
+    Settings = SimpleCilSettings
 
 
 class RidgeRegression(ClosedForm):
-    name = "ridge"
     lam: Tensor
     lam_chosen_on: Tensor  # so many images
-
-    @dataclass
-    class Settings(ClosedForm.Settings):
-        lam: float | None = setting(None, POSITIVE)  # null: chosen on the training images
-        lam_search: str = setting("leave_one_out", one_of("leave_one_out", "holdout"), later=True)
-        balanced: bool = setting(True, later=True)  # every class weighs the same
-
-        def unused(self) -> dict[str, str]:
-            return {"lam_search": "method.lam is set"} if self.lam else {}
-
-    settings: Settings
+    Settings = RidgeSettings
+    settings: RidgeSettings
 
     def __init__(self, recipe: Recipe, **settings: Any) -> None:
         super().__init__(recipe, **settings)
@@ -140,8 +119,4 @@ class RidgeRegression(ClosedForm):
 class RanPac(RidgeRegression):
     """The head of RanPAC (McDonnell et al., 2023), without its adapters: ridge on ReLU(fR), R random."""
 
-    name = "ranpac"
-
-    @dataclass
-    class Settings(RidgeRegression.Settings):
-        columns: int = setting(6000, POSITIVE, at_most(30_000))
+    Settings = RanPacSettings

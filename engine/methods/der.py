@@ -14,7 +14,6 @@ from cpns.pipelines.scenario import Task
 
 
 class Der(Expanding):
-    name = "der"
     accepts_bank = True
 
     def __init__(self, recipe: Recipe, **settings: Any) -> None:
@@ -66,7 +65,7 @@ class Der(Expanding):
         return Losses(terms, features=features, logits=logits)
 
     def finish(self, task: Task) -> None:
-        if task.index and self.recipe.own_rebalancing:
+        if task.index and self.recipe.corrects_bias:
             align_weights(self.head, task.num_old)
 
     def classifier(self) -> Classifier:

@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from cpns.configs.errors import UserError
-from cpns.configs.fields import BELOW_ONE, POSITIVE, setting
+from cpns.configs.methods import FosterSettings
 from cpns.engine.methods.base import Expanding, Group, Losses, Recipe, Stage, TaskData
 from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.losses import soft_cross_entropy
@@ -27,22 +26,10 @@ def class_weights(counts: Tensor, beta: float) -> Tensor:
 
 
 class Foster(Expanding):
-    name = "foster"
     alignment: Tensor
     balance: Tensor
-
-    @dataclass
-    class Settings(Expanding.Settings):
-        alignment_betas: list[float] = setting([0.96], BELOW_ONE)  # from the second task on; the last repeats
-        compression_beta: float = setting(0.97, BELOW_ONE)
-        compression_epochs: int = setting("${train.later.epochs}", POSITIVE)
-        temperature: float = setting(2.0, POSITIVE)
-
-        def check(self) -> None:
-            if not self.alignment_betas:
-                raise UserError("method.alignment_betas needs at least one entry.")
-
-    settings: Settings
+    Settings = FosterSettings
+    settings: FosterSettings
 
     def __init__(self, recipe: Recipe, **settings: Any) -> None:
         super().__init__(**settings)
@@ -96,7 +83,7 @@ class Foster(Expanding):
         ]
 
     def _weigh_classes(self, task: Task, data: TaskData) -> None:
-        if self.recipe.own_rebalancing:
+        if self.recipe.corrects_bias:
             self.alignment.copy_(class_weights(data.counts, self.settings.alignment_betas[: task.index][-1]))
         self.balance.copy_(class_weights(data.counts, self.settings.compression_beta))
 

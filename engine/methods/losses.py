@@ -4,11 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cpns.configs.released import forwarder
 from cpns.engine.methods.batch import Batch
 from cpns.engine.models.numerics import l2_normalize, upcast
-
-__getattr__ = forwarder(__name__)
 
 
 def info_nce(batch: Batch, queries: Tensor, keys: Tensor, temperature: float) -> Tensor:

@@ -1,13 +1,12 @@
 """LUCIR (Hou et al., 2019): a cosine head, features held to the teacher's, and a margin for old classes."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from cpns.configs.fields import NOT_NEGATIVE, POSITIVE, setting
+from cpns.configs.methods import LucirSettings
 from cpns.engine.methods.base import Losses, Recipe, TaskData
 from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.single import SingleBackbone
@@ -43,17 +42,9 @@ def less_forget(batch: Batch, features: Tensor, teacher_features: Tensor) -> Ten
 
 
 class Lucir(SingleBackbone):
-    name = "lucir"
     head: CosineHead
-
-    @dataclass
-    class Settings(SingleBackbone.Settings):
-        less_forget_weight: float = setting(5.0, NOT_NEGATIVE)
-        ranking_weight: float = setting(1.0, NOT_NEGATIVE)
-        margin: float = setting(0.5, NOT_NEGATIVE)
-        hard_negatives: int = setting(2, POSITIVE)
-
-    settings: Settings
+    Settings = LucirSettings
+    settings: LucirSettings
 
     def __init__(self, recipe: Recipe, **settings: Any) -> None:
         super().__init__(recipe, **settings)

@@ -18,7 +18,7 @@ def trained_modules(stage: Stage) -> nn.ModuleList:
     return nn.ModuleList(module for group in stage.groups for module in group.modules)
 
 
-def made_up_batch(stage: Stage, task: Task, size: int, keeps_old: bool) -> tuple[Tensor, Tensor]:
+def synthetic_batch(stage: Stage, task: Task, size: int, keeps_old: bool) -> tuple[Tensor, Tensor]:
     """Images [views, images, 3, size, size] in float64, and labels of which the old classes' come first."""
     random = torch.Generator().manual_seed(task.index)
     old = 3 if task.num_old and (stage.data == "seen" or (keeps_old and stage.data != "new")) else 0

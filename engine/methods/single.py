@@ -72,7 +72,6 @@ class SingleBackbone(Method):
 class Finetune(SingleBackbone):
     """The floor: no memory and no teacher."""
 
-    name = "finetune"
     keeps_exemplars = needs_teacher = False
 
     def add_forgetting_losses(self, task: Task, batch: Batch, losses: Losses) -> None:
@@ -81,8 +80,6 @@ class Finetune(SingleBackbone):
 
 class Joint(Finetune):
     """The bound: for each task, a new network learns all the images so far, on the first task's schedule."""
-
-    name = "joint"
 
     def grow(self, task: Task) -> None:
         if task.index:

@@ -1,15 +1,15 @@
 """TagFex (Zheng et al., 2025), as its official code runs it: DER plus a task-agnostic extractor."""
 
 from copy import deepcopy
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cpns.configs.errors import UserError
-from cpns.configs.fields import NOT_NEGATIVE, POSITIVE, at_most, setting
+from cpns.configs.methods import TagFexSettings
 from cpns.engine.methods.base import Group, Losses, Recipe, Stage
 from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.der import Der
@@ -20,24 +20,8 @@ from cpns.pipelines.scenario import Task
 
 
 class TagFex(Der):
-    name = "tagfex"
-    implies: ClassVar = {"augment": {"strong": True}}
-
-    @dataclass
-    class Settings(Der.Settings):
-        aux_weight: float = setting(2.0, NOT_NEGATIVE)
-        predictive_weight: float = setting(2.0, NOT_NEGATIVE)
-        contrastive_temperature: float = setting(0.2, POSITIVE)
-        transfer_temperature: float = setting(2.0, POSITIVE)
-        interpolation: float = setting(0.95, NOT_NEGATIVE, at_most(1))
-        attention_heads: int = setting(8, POSITIVE)
-        projector_ratios: list[int] = setting([4, 2], POSITIVE, at_most(64))  # hidden and output width over d
-
-        def check(self) -> None:
-            if len(self.projector_ratios) != 2:
-                raise UserError("method.projector_ratios needs two entries: the hidden and the output width.")
-
-    settings: Settings
+    Settings = TagFexSettings
+    settings: TagFexSettings
 
     def __init__(self, recipe: Recipe, **settings: Any) -> None:
         super().__init__(recipe, **settings)

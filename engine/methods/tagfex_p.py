@@ -1,11 +1,11 @@
 """TagFex-P: TagFex with pruned task-specific extractors. It has no published code; we reconstructed it."""
 
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from cpns.configs.fields import BELOW_ONE, setting
+from cpns.configs.methods import PrunedTagFexSettings
 from cpns.engine.methods.base import Recipe, Stage
 from cpns.engine.methods.tagfex import TagFex
 from cpns.engine.models.backbones import Extractor
@@ -14,14 +14,8 @@ from cpns.pipelines.scenario import Task
 
 
 class PrunedTagFex(TagFex):
-    name = "tagfex_p"
-    reconstructed = True
-
-    @dataclass
-    class Settings(TagFex.Settings):
-        prune_rate: float = setting(0.83, BELOW_ONE)
-
-    settings: Settings
+    Settings = PrunedTagFexSettings
+    settings: PrunedTagFexSettings
 
     def __init__(self, recipe: Recipe, **settings: Any) -> None:
         super().__init__(recipe, **settings)

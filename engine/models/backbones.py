@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cpns.configs.components import own_class
 from cpns.configs.errors import UserError
 from cpns.configs.schema import TIMM_PREFIX, ModelSettings
+from cpns.configs.targets import instantiate
 from cpns.engine.models.pretrained import TimmBackbone, unstride_narrow_convolutions
 
 _RESNET9_WIDTHS = (48, 128, 256)
@@ -99,7 +99,7 @@ class AsMap(nn.Module):
 
 
 def _custom(model: ModelSettings, image_size: int) -> Extractor:
-    backbone = own_class("model", str(model._target_), Backbone, **model.options)(**model.options)
+    backbone = instantiate("model", str(model._target_), Backbone, **model.options)
     unstride_narrow_convolutions(backbone)
     with torch.no_grad():
         features = backbone.eval()(torch.zeros(2, 3, image_size, image_size))
@@ -114,12 +114,12 @@ def pool(feature_map: Tensor) -> Tensor:
 
 
 def build_extractor(
-    model: ModelSettings, image_size: int = 224, fetch_weights: bool = False, own_pooling: bool = False
+    model: ModelSettings, image_size: int = 224, fetch_weights: bool = False, native_pooling: bool = False
 ) -> Extractor:
     """A pretrained backbone needs no `fetch_weights` if a checkpoint is about to replace them."""
     if model.backbone.startswith(TIMM_PREFIX):
         name = model.backbone.removeprefix(TIMM_PREFIX)
-        backbone = TimmBackbone(name, image_size, fetch_weights and model.pretrained, own_pooling)
+        backbone = TimmBackbone(name, image_size, fetch_weights and model.pretrained, native_pooling)
         return Extractor([backbone], backbone.width)
     if model._target_:
         return _custom(model, image_size)

@@ -23,12 +23,14 @@ class _Build(NamedTuple):
 class TimmBackbone(nn.Module):
     """A timm model up to its last feature map, [B, width, h, w]. One that has no map gives 1 × 1.
 
-    So does one with its `own_pooling`, such as a ViT's class token: a frozen one cannot adapt to our mean.
+    So does one with its `native_pooling`, such as a ViT's class token: a frozen one cannot adapt to our mean.
     """
 
-    def __init__(self, name: str, image_size: int, fetch_weights: bool, own_pooling: bool = False) -> None:
+    def __init__(self, name: str, image_size: int, fetch_weights: bool, native_pooling: bool = False) -> None:
         super().__init__()
-        options, self.width, self._channels_last, self._idle = _working_build(name, image_size, own_pooling)
+        options, self.width, self._channels_last, self._idle = _working_build(
+            name, image_size, native_pooling
+        )
         try:
             self.model = _timm(name).create_model(name, fetch_weights, **options)
         except Exception as error:  # any of the ways in which a download fails
@@ -78,14 +80,14 @@ def _pretraining(name: str) -> dict[str, Any]:
 
 
 @cache
-def _working_build(name: str, size: int, own_pooling: bool) -> _Build:
+def _working_build(name: str, size: int, native_pooling: bool) -> _Build:
     """timm does not say which families have a feature map, or must be told the size. So each way is tried.
 
     The order decides the names and shapes of the stored weights, and must stay.
     """
     usual_size = _pretraining(name)["input_size"][-1]
     for output, sized in product(
-        [_POOLED] if own_pooling else [_FEATURE_MAP, _POOLED], [{}, {"img_size": size}]
+        [_POOLED] if native_pooling else [_FEATURE_MAP, _POOLED], [{}, {"img_size": size}]
     ):
         try:
             with (

@@ -1,6 +1,6 @@
 """A plug-in is a method that wraps another, its host, and rewrites the host's stages.
 
-To add one, put a `Plugin` with a `name` in a file of this folder.
+To add one, write a `Plugin` in a file of this folder, and give it an entry in `configs/methods.py`.
 """
 
 from abc import abstractmethod
@@ -29,11 +29,6 @@ class Plugin(Method):
         self.rule, self.accepts_bank = host.rule, host.accepts_bank
         self.keeps_exemplars, self.reserved_share = host.keeps_exemplars, host.reserved_share
         self.capturable = self.capturable and host.capturable
-
-    @classmethod
-    def suits(cls, host: type[Method]) -> bool:
-        """Whether `plugin=` offers it for that method."""
-        return issubclass(host, cls.host_type)
 
     def grow(self, task: Task) -> None:
         self.host.grow(task)

@@ -1,13 +1,13 @@
 """CafeBoost (Qiu et al., 2023). We had only its appendix, and reconstructed the module and stages."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from cpns.configs.fields import POSITIVE, setting
+from cpns.configs.methods import CafeBoostSettings
 from cpns.engine.methods.base import Group, Losses, Method, Stage, TaskData
 from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.lucir import less_forget
@@ -50,28 +50,14 @@ class Debias(nn.Module):
 
 class CafeBoost(Plugin):
     host: SingleBackbone
-    name, host_type = "cafeboost", SingleBackbone
-    reconstructed = True
-
-    @dataclass
-    class Settings(Plugin.Settings):
-        module: bool = True  # without it this is the control: the plain host, with the slower backbone
-        backbone_lr_ratio: float = setting(0.1, POSITIVE)
-        attention: bool = True
-        uniform_prior: bool = False
-        debias_every_task: bool = False
-        less_forget_on_backbone: bool = False
-
-    settings: Settings
+    host_type = SingleBackbone
+    Settings = CafeBoostSettings
+    settings: CafeBoostSettings
 
     def __init__(self, host: Method, **settings: Any) -> None:
         super().__init__(host, **settings)
         if self.settings.module:
             self.host.neck = Debias(self.host.extractor.width, self.settings.attention)
-
-    @classmethod
-    def suits(cls, host: type[Method]) -> bool:
-        return host.name in ("icarl", "lucir")  # those of its paper
 
     def grow(self, task: Task) -> None:
         super().grow(task)

@@ -1,63 +1,27 @@
 """CPNS (Zhang, Chu and Li, 2026) on a host that adds an extractor per task. See docs/cpns.md."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from cpns.configs.errors import UserError
-from cpns.configs.fields import NOT_NEGATIVE, POSITIVE, one_of, setting
-from cpns.configs.schema import Schedule
+from cpns.configs.methods import CpnsSettings
 from cpns.engine.methods.base import Expanding, Group, Losses, Stage
 from cpns.engine.methods.batch import Batch
 from cpns.engine.models.numerics import upcast
 from cpns.engine.plugins.base import Plugin
 from cpns.kernels import cpns_loss
-from cpns.kernels.cpns.reference import DISTANCES, SURROGATES, CpnsSettings
+from cpns.kernels.cpns import reference
 from cpns.pipelines.scenario import Task
 
 
 class Cpns(Plugin):
     host: Expanding
-    name, host_type = "cpns", Expanding
-
-    @dataclass
-    class Settings(Plugin.Settings):
-        lam: float = setting(2.0, NOT_NEGATIVE)
-        gamma: float = setting(1.0, NOT_NEGATIVE)
-        beta: float = setting(0.05, NOT_NEGATIVE)
-        surrogate: str = setting("probability", one_of(*SURROGATES))
-        hold_delta: bool = True
-        distance: str = setting("kl", one_of(*DISTANCES))
-        objective: str = setting("default", one_of("default", "literal"))
-        epsilon: float | None = setting(None, POSITIVE, later=True)
-        intra: bool = True
-        intra_replay: bool = True
-        inter: bool = True
-        staged: bool = True
-        intra_epochs: int = setting(100, POSITIVE)
-        joint_epochs: int | None = setting(None, POSITIVE)
-        projector: Schedule = setting(
-            Schedule(
-                epochs=3, lr=1e-2, weight_decay=1e-5, decay="cosine_by_step", optimizer="adam", momentum=0.95
-            )
-        )
-        projector_joint_lr: float = setting(1e-3, POSITIVE)
-
-        def check(self) -> None:
-            if self.epsilon and self.distance != "kl":
-                raise UserError("plugin.epsilon bounds a KL divergence, so it needs plugin.distance=kl.")
-
-        def unused(self) -> dict[str, str]:
-            needs = {"staged": ("intra_epochs", "intra_replay"), "inter": ("projector", "projector_joint_lr")}
-            switched_off = (switch for switch in needs if not getattr(self, switch))
-            unused = {name: f"plugin.{switch} is false" for switch in switched_off for name in needs[switch]}
-            replaced = ("beta", "gamma", "hold_delta") if self.epsilon else ()
-            return unused | dict.fromkeys(replaced, "plugin.epsilon is set")
-
-    settings: Settings
+    host_type = Expanding
+    Settings = CpnsSettings
+    settings: CpnsSettings
 
     def grow(self, task: Task) -> None:
         super().grow(task)
@@ -134,7 +98,7 @@ class Cpns(Plugin):
             row_count=batch.row_count,
             backend=batch.kernels,
             **inter_inputs,
-            **{name: getattr(self.settings, name) for name in CpnsSettings._fields},
+            **{name: getattr(self.settings, name) for name in reference.CpnsSettings._fields},
         )._asdict()
         losses.terms["cpns"] = terms.pop("loss")
         losses.diagnostics |= {

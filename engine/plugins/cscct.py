@@ -1,10 +1,8 @@
 """CSCCT (Ashok, Joseph and Balasubramanian, 2022): cross-space clustering and controlled transfer."""
 
-from dataclasses import dataclass
-
 import torch
 
-from cpns.configs.fields import NOT_NEGATIVE, POSITIVE, setting
+from cpns.configs.methods import CscctSettings
 from cpns.engine.methods.base import Losses
 from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.losses import distillation
@@ -17,15 +15,9 @@ _LEFT_OUT = -1e9  # finite, so that a batch without old rows gives two equal dis
 
 
 class Cscct(ExtraTerms):
-    name, host_type = "cscct", Lucir
-
-    @dataclass
-    class Settings(ExtraTerms.Settings):
-        clustering_weight: float = setting(3.0, NOT_NEGATIVE)
-        transfer_weight: float = setting(1.5, NOT_NEGATIVE)
-        temperature: float = setting(2.0, POSITIVE)
-
-    settings: Settings
+    host_type = Lucir
+    Settings = CscctSettings
+    settings: CscctSettings
 
     def amend(self, task: Task, batch: Batch, losses: Losses) -> None:
         if task.index == 0:

@@ -1,10 +1,8 @@
 """CwD (Shi et al., 2022): in the first task, decorrelate the coordinates of each class's features."""
 
-from dataclasses import dataclass
-
 from torch import Tensor
 
-from cpns.configs.fields import NOT_NEGATIVE, setting
+from cpns.configs.methods import CwdSettings
 from cpns.engine.methods.base import Losses
 from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.lucir import Lucir
@@ -30,13 +28,9 @@ def decorrelation(unit_features: Tensor, labels: Tensor) -> Tensor:
 
 
 class Cwd(ExtraTerms):
-    name, host_type = "cwd", Lucir
-
-    @dataclass
-    class Settings(ExtraTerms.Settings):
-        weight: float = setting(0.5, NOT_NEGATIVE)
-
-    settings: Settings
+    host_type = Lucir
+    Settings = CwdSettings
+    settings: CwdSettings
 
     def amend(self, task: Task, batch: Batch, losses: Losses) -> None:
         if task.index == 0:

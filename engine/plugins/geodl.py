@@ -1,11 +1,9 @@
 """GeoDL (Simon, Koniusz and Harandi, 2021): LUCIR's features compared along a geodesic of subspaces."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-from cpns.configs.fields import NOT_NEGATIVE, one_of, setting
+from cpns.configs.methods import GeoDlSettings
 from cpns.engine.methods.base import Losses
 from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.lucir import Lucir
@@ -40,16 +38,10 @@ def geodesic_kernel(teacher: Tensor, student: Tensor) -> Tensor:
 
 
 class GeoDl(ExtraTerms):
-    name, host_type = "geodl", Lucir
+    host_type = Lucir
     capturable = False
-
-    @dataclass
-    class Settings(ExtraTerms.Settings):
-        weight: float = setting(1.0, NOT_NEGATIVE)
-        form: str = setting("cosine", one_of("cosine", "quadratic"))
-        replace_less_forget: bool = True
-
-    settings: Settings
+    Settings = GeoDlSettings
+    settings: GeoDlSettings
 
     def amend(self, task: Task, batch: Batch, losses: Losses) -> None:
         if task.index == 0:

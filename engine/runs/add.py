@@ -62,7 +62,7 @@ def extension_config(
     )
     checkpoint = finished_checkpoint(source)
     config = restore_config(checkpoint["config"], [*afresh, *overrides])
-    if not config.data.is_own:  # a benchmark has shown the model neither kind of picture
+    if not config.data.is_user_data:  # a benchmark has shown the model neither kind of picture
         given = by_key(overrides)
         config.data.transparency = config.data.transparency if "data.transparency" in given else "auto"
         config.data.bit_depth = config.data.bit_depth if "data.bit_depth" in given else None

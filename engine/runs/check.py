@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from cpns.configs.schema import Config
 from cpns.engine.methods.base import Losses, Method, Stage
 from cpns.engine.methods.build import grow, make_method
-from cpns.engine.methods.probe import ALONE, agree, made_up_batch, stage_losses, trained_modules
+from cpns.engine.methods.probe import ALONE, agree, stage_losses, synthetic_batch, trained_modules
 from cpns.engine.runs.preprocessing import settle_preprocessing
 from cpns.engine.runs.train import run
 from cpns.engine.runtime.ranks import Ranks
@@ -54,7 +54,7 @@ def _problems_of_a_step(method: Method, stage: Stage, task: Task, size: int) -> 
     """In eval mode, since BatchNorm normalises over a rank's own rows by design."""
     method.eval().requires_grad_(False)
     trained = list(trained_modules(stage).requires_grad_(True).parameters())
-    images, labels = made_up_batch(stage, task, size, method.keeps_exemplars)
+    images, labels = synthetic_batch(stage, task, size, method.keeps_exemplars)
     with _Copies() as copies, _Reads() as reads:
         alone = stage_losses(stage, task, images, labels)
     for place in dict.fromkeys(reads.places + copies.places) if method.capturable else ():

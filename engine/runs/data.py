@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from cpns.configs.components import components
+from cpns.configs.datasets import DATASETS
 from cpns.configs.errors import UserError
 from cpns.configs.schema import Config
 from cpns.engine.runs.listing import load_on_ranks
@@ -47,14 +47,14 @@ def make_scenario(config: Config, ranks: Ranks | None = None, is_new: bool = Fal
 
 def as_the_model_reads(scenario: Scenario, config: Config, any_size: bool = False) -> Scenario:
     """A model of small images of one size gets a user's images cut down to it, as `predict` cuts them."""
-    is_cut = config.augment.crop == "pad" and (config.data.is_own or any_size)
+    is_cut = config.augment.crop == "pad" and (config.data.is_user_data or any_size)
     fit = partial(central_crop, policy=make_policy(config)) if is_cut else None
     return scenario.converted(make_conversion(config), fit)
 
 
 def _compare_with_benchmark(name: str, dataset: Dataset, root: Path, is_new: bool) -> None:
     """Other numbers of images pass with a warning, since a dry run has them."""
-    if (official := components("dataset")[name].official) is None:
+    if (official := DATASETS[name].official) is None:
         return
     classes, train, test = len(dataset.class_names), len(dataset.train), len(dataset.test)
     if is_new and classes != official.classes:

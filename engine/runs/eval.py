@@ -96,7 +96,7 @@ def _own_images(run: Path, checkpoint: Checkpoint, config: Config, stack: ExitSt
             scenario = make_scenario(config)
         if scenario.class_names[: len(checkpoint["classes"])] != checkpoint["classes"]:
             raise UserError(f"{config.data.root} now has other classes than the run learnt.")
-        scan = scan_images(scenario, config.data.is_own)
+        scan = scan_images(scenario, config.data.is_user_data)
         return restore_split(scenario, compare(run, scenario, scan, checkpoint)[0])
     except UserError as error:
         error.add_note("Those are the run's own images. If they have moved, set data.root. Or name others.")

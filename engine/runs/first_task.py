@@ -9,7 +9,7 @@ from torch import Tensor
 from cpns.configs.schema import Config
 from cpns.engine.methods.base import Method, Stage, TaskData
 from cpns.engine.methods.build import grow, make_method
-from cpns.engine.methods.probe import agree, made_up_batch, stage_losses, trained_modules
+from cpns.engine.methods.probe import agree, stage_losses, synthetic_batch, trained_modules
 from cpns.engine.models.backbones import pool
 from cpns.pipelines.scenario import Task
 
@@ -50,7 +50,7 @@ class FirstTask:
             size = min(size, _LARGEST_PROBE)
         before = _copy(self.method)
         for stage in self.stages:
-            images, labels = made_up_batch(stage, self.task, size, keeps_old=False)
+            images, labels = synthetic_batch(stage, self.task, size, keeps_old=False)
             with torch.no_grad():
                 counts = 1 + torch.arange(self.task.num_seen)
                 stage.prepare(TaskData(counts, labels, lambda extractor, own=images[0]: pool(extractor(own))))  # type: ignore[misc]

@@ -19,7 +19,7 @@ def settle_preprocessing(config: Config, begun: Config | None = None) -> None:
                 config.augment, name, getattr(begun.augment, name) if begun else normalisation(backbone)[name]
             )
     if data.transparency == "auto":
-        fitting = "show" if data.is_own else "drop"
+        fitting = "show" if data.is_user_data else "drop"
         data.transparency = begun.data.transparency if begun else fitting
     data.name = data.name or (begun and begun.data.name) or _dataset_name(data)
     if data.bit_depth is None and begun:
@@ -29,7 +29,7 @@ def settle_preprocessing(config: Config, begun: Config | None = None) -> None:
 def _dataset_name(data: DataSettings) -> str:
     if data._target_:
         return data._target_.replace(":", ".").rpartition(".")[2]
-    if not (data.is_own and data.root):
+    if not (data.is_user_data and data.root):
         return data.dataset
     root = Path(data.root).absolute()
     return (

@@ -126,7 +126,7 @@ def _run(
     check_memory(config, method, listed)
     check_batches(config, listed, ranks.world_size)
     old_tasks = len(inherited["history"]) if inherited else 0
-    scan = ranks.on_main(partial(scan_images, listed, config.data.is_own))
+    scan = ranks.on_main(partial(scan_images, listed, config.data.is_user_data))
     if scan.faults and (source or not begun):
         raise UnreadableImages(scan.faults)
     settle_bit_depth(config, scan.grey_bits, bool(begun))

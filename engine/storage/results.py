@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from cpns.configs.components import components
+from cpns.configs.methods import ENTRIES
 from cpns.configs.schema import learning_settings
 from cpns.engine.evaluation.metrics import summarise
 from cpns.engine.runtime.clock import PARTS
@@ -16,7 +16,7 @@ def results_from(checkpoint: Checkpoint, rule: str, finished: bool) -> dict[str,
     history, settings = checkpoint["history"], learning_settings(checkpoint["config"])
     rules = {name: summarise([record["scores"][name] for record in history]) for name in history[0]["scores"]}
     task_sizes = [record["classes"] for record in history]
-    kinds = [components(group).get(settings[f"{group}.name"]) for group in ("method", "plugin")]
+    entries = {settings[f"{group}.name"]: ENTRIES[group].get(settings[f"{group}.name"]) for group in ENTRIES}
     data, run, last = checkpoint["config"]["data"], checkpoint["config"]["run"], history[-1]
     sizes: dict[str, float | None] = dict.fromkeys(("parameters", "model_mb", "exemplar_mb"))
     if (
@@ -36,7 +36,7 @@ def results_from(checkpoint: Checkpoint, rule: str, finished: bool) -> dict[str,
         "method": settings["method.name"],
         "plugin": settings["plugin.name"],
         "objective": settings.get("plugin.objective"),
-        "reconstructed": [kind.name for kind in kinds if kind and kind.reconstructed],
+        "reconstructed": [name for name, entry in entries.items() if entry and entry.reconstructed],
         "evaluated_on": "validation" if settings["data.validation"] else "test",
         "classes": checkpoint["classes"][: sum(task_sizes)],
         "task_sizes": task_sizes,

@@ -77,4 +77,4 @@ def make_policy(config: Config) -> Policy:
 
 def make_conversion(config: Config) -> Conversion:
     data = config.data
-    return Conversion(data.is_own, data.transparency, data.bit_depth or 16)
+    return Conversion(data.is_user_data, data.transparency, data.bit_depth or 16)

@@ -9,8 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from cpns.configs.errors import UserError
-from cpns.configs.schema import AugmentSettings
-from cpns.pipelines.datasets.base import Size, Source
 from cpns.pipelines.datasets.folders import class_folders, index_class_folders, refuse_unknown_classes
 from cpns.pipelines.index import Dataset, ImageSet
 from cpns.pipelines.locking import locked
@@ -47,17 +45,3 @@ def _load_archive(root: Path) -> Dataset:
         for split in (train, test)
     )
     return Dataset(list(train.classes), *splits)
-
-
-class Cifar100(Source):
-    name, load, image_size, stem = "cifar100", load_cifar100, 32, "small"
-    splits = ("10-10", "50-10", "50-5", "50-2")
-    official = Size(100, 50_000, 10_000)
-    augment = AugmentSettings(
-        crop="pad",
-        padding=4,
-        autoaugment="cifar10",
-        cutout=16,
-        mean=[0.5071, 0.4867, 0.4408],
-        std=[0.2675, 0.2565, 0.2761],
-    )

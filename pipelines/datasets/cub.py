@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from cpns.configs.errors import UserError
-from cpns.pipelines.datasets.base import Size, Source
 from cpns.pipelines.datasets.folders import pack_listed, require_training_images
 from cpns.pipelines.datasets.label_files import read_pairs
 from cpns.pipelines.index import Dataset, name_list
@@ -41,8 +40,3 @@ def _read_column(path: Path, meaning: str, files: dict[str, str], allowed: set[s
             "Restore it from the dataset."
         )
     return column
-
-
-class Cub200(Source):
-    name, load, splits = "cub200", load_cub200, ("100-20",)
-    official = Size(200, 5_994, 5_794)

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from cpns.configs.components import own_class
 from cpns.configs.errors import UserError
-from cpns.pipelines.datasets.base import Source
+from cpns.configs.targets import instantiate
 from cpns.pipelines.datasets.lists import order_classes
 from cpns.pipelines.index import Dataset, ImageSet, hash64, name_list, nfc
 
@@ -28,7 +27,7 @@ class CustomDataset(ABC):
 
 
 def load_custom(root: Path, target: str, options: dict[str, Any]) -> Dataset:
-    dataset = own_class("data", target, CustomDataset, **options)(**options)
+    dataset = instantiate("data", target, CustomDataset, **options)
     train, test = (
         [(image, nfc(str(name))) for image, name in dataset.samples(root, split)]
         for split in ("train", "test")
@@ -71,7 +70,3 @@ def _image_set(samples: list[tuple[Any, str]], names: list[str], target: str) ->
         )
     pixels = np.stack(arrays)
     return ImageSet(labels, pixels=pixels if pixels.ndim == 4 else pixels[..., None].repeat(3, axis=3))
-
-
-class Custom(Source):
-    name = "custom"

@@ -4,8 +4,6 @@ from pathlib import Path
 
 import numpy as np
 
-from cpns.configs.schema import AugmentSettings
-from cpns.pipelines.datasets.base import Source
 from cpns.pipelines.index import Dataset, ImageSet
 
 
@@ -20,18 +18,3 @@ def load_digits(_root: Path) -> Dataset:
     for digit in range(10):
         held_out[np.flatnonzero(images.labels == digit)[4::5]] = True
     return Dataset([str(digit) for digit in range(10)], *images.partition(held_out))
-
-
-class Digits(Source):
-    name, load, image_size, stem = "digits", load_digits, 8, "small"
-    reads_files = False
-    augment = AugmentSettings(
-        crop="pad",
-        padding=1,
-        flip=False,
-        brightness=0.25,
-        autoaugment="none",
-        cutout=2,
-        mean=[0.3] * 3,
-        std=[0.38] * 3,
-    )

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from cpns.configs.compose import LIST_SUFFIXES
+from cpns.configs.datasets import LIST_SUFFIXES
 from cpns.configs.errors import UserError
-from cpns.pipelines.datasets.base import Source
 from cpns.pipelines.datasets.folders import class_folders, list_classes, loose_images, pack_groups
 from cpns.pipelines.datasets.layout import find_dataset_root, find_splits, holdout_mask
 from cpns.pipelines.datasets.lists import list_in, load_list
@@ -121,7 +120,3 @@ def _hold_out(folder: Path, groups: Iterator[list[str]]) -> tuple[ImageSet, Imag
     train, test = pack_groups(folder, marked()).partition(np.concatenate(masks))
     log.info("%s has no test split, so a fifth of each class is held out.", folder)
     return train, test
-
-
-class Folder(Source):
-    name, load = "folder", load_folder

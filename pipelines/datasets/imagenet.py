@@ -3,13 +3,11 @@
 import hashlib
 import logging
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from cpns.configs.errors import UserError
-from cpns.pipelines.datasets.base import Size, Source
 from cpns.pipelines.datasets.folders import (
     class_folders,
     image_files,
@@ -29,7 +27,11 @@ IMAGENET100_DIGEST = "d6400990280ac00adcdd068a2b449379574c4a637b1d5c9621965f13bb
 _KAGGLE_IMAGES = Path("ILSVRC/Data/CLS-LOC")
 
 
-def load_imagenet(root: Path, classes: int) -> Dataset:
+def load_imagenet100(root: Path) -> Dataset:
+    return load_imagenet(root, classes=100)
+
+
+def load_imagenet(root: Path, classes: int = 1000) -> Dataset:
     """Index ImageNet. Each split is read from its folder if it is unpacked, and else from its archive."""
     home = next((path for path in (root, root / _KAGGLE_IMAGES) if (path / "train").is_dir()), root)
     kaggle_top = [home.parents[2]] if home.match(str(_KAGGLE_IMAGES)) else []
@@ -99,15 +101,3 @@ def _choose_classes(train: Path, wnids: list[str], classes: int) -> list[str]:
             "Set data.root to the full ImageNet, from which the right classes are taken."
         )
     return wnids
-
-
-class ImageNet100(Source):
-    name, load = "imagenet100", partial(load_imagenet, classes=100)
-    splits = ("10-10", "50-10", "50-5", "50-2")
-    official = Size(100, None, 5_000)
-
-
-class ImageNet1000(Source):
-    name, load, exemplars = "imagenet1k", partial(load_imagenet, classes=1000), 20_000
-    splits = ("100-100", "500-100", "500-50", "500-20")
-    official = Size(1000, 1_281_167, 50_000)

@@ -5,9 +5,10 @@ from itertools import product
 import pytest
 import torch
 
-from cpns.configs.components import check_pair, components, hosts
 from cpns.configs.compose import load_config
+from cpns.configs.datasets import DATASETS
 from cpns.configs.errors import UserError
+from cpns.configs.methods import METHODS, PLUGINS, check_pair
 from cpns.engine.methods.build import make_method
 from cpns.engine.models.backbones import build_extractor
 from cpns.pipelines.augment.policy import make_policy
@@ -16,7 +17,7 @@ from support import PAIRS, SOLVED
 
 CLASSES = {"cifar100": 100, "imagenet100": 100, "imagenet1k": 1000, "cub200": 200}
 SINGLE = ("finetune", "lwf", "lwf_replay", "icarl", "bic", "lucir")
-CELLS = [(dataset, split) for dataset, source in components("dataset").items() for split in source.splits]
+CELLS = [(dataset, split) for dataset, source in DATASETS.items() for split in source.splits]
 
 
 def preset(dataset, method, plugin="none", *overrides):
@@ -138,7 +139,7 @@ def test_every_other_pair_is_refused_with_the_valid_ones():
     assert len(PAIRS) == 20
     with pytest.raises(UserError, match="plugin=cpns does not go with method=icarl"):
         preset("cifar100", "icarl", "cpns")
-    for method, plugin in set(product(components("method"), hosts())) - {*PAIRS, *product(SOLVED, ["none"])}:
+    for method, plugin in set(product(METHODS, ["none", *PLUGINS])) - {*PAIRS, *product(SOLVED, ["none"])}:
         with pytest.raises(UserError) as refusal:
             check_pair(method, plugin)
         for other_method, other_plugin in PAIRS:

@@ -2,7 +2,7 @@ from itertools import count
 
 import pytest
 
-from cpns.configs.components import components
+from cpns.configs.datasets import DATASETS
 from cpns.configs.errors import UserError
 from cpns.configs.presets import published_presets
 from cpns.engine.analysis.report.notes import cautions, credits
@@ -136,7 +136,7 @@ def test_a_published_figure_stands_only_beside_the_papers_whole_recipe(add, tmp_
 def test_every_published_figure_belongs_to_a_preset():
     for source in published_table()["sources"]:
         for preset, *settings in map(str.split, source["figures"]):
-            splits = components("dataset")[published_presets()[preset]["dataset"]].splits
+            splits = DATASETS[published_presets()[preset]["dataset"]].splits
             assert not settings or settings[0].removeprefix("split=") in splits
 
 

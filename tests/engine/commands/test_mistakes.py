@@ -35,7 +35,7 @@ STORED = ROOT / "tests/fixtures/v1/tagfex-cpns"
 )
 def test_a_bad_value_is_refused_by_name(tmp_path, monkeypatch, capsys, setting):
     monkeypatch.chdir(tmp_path)
-    assert command("train", *TINY, setting, "--config") == 1
+    assert command("train", *TINY, setting, "--cfg", "job") == 1
     assert setting.partition("=")[0] in capsys.readouterr().err
 
 
@@ -57,13 +57,13 @@ def test_a_bad_value_is_refused_by_name(tmp_path, monkeypatch, capsys, setting):
 )
 @pytest.mark.sampled(2)
 def test_a_setting_that_will_not_act_is_named(caplog, settings, named):
-    assert command("train", settings.split()[0], "--config") == 0 and not caplog.text
-    assert command("train", *settings.split(), "--config") == 0
+    assert command("train", settings.split()[0], "--cfg", "job") == 0 and not caplog.text
+    assert command("train", *settings.split(), "--cfg", "job") == 0
     assert named in caplog.text
 
 
 def test_a_recipe_records_what_was_used(tmp_path, capsys):
-    assert command("train", "+exp=cifar100_der", "--config") == 0
+    assert command("train", "+exp=cifar100_der", "--cfg", "job") == 0
     model = yaml.safe_load(capsys.readouterr().out)["model"]
     assert (model["pretrained"], model["widths"], model["stem"]) == (False, None, "small")
     recipe = train(tmp_path, *SMALLEST)["recipe"]
@@ -75,11 +75,6 @@ def test_the_splits_that_are_suggested_are_the_datasets(capsys):
     assert command("train", "+exp=cifar100_der", "split=20-20") == 1
     message = capsys.readouterr().err
     assert "50-10" in message and "500-20" not in message and "scenario.increment=20" in message
-
-
-def test_the_old_launchers_argument_points_to_torchrun(capsys):
-    assert command("train", "--local-rank=0", "+exp=demo") == 1
-    assert "torchrun" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -134,7 +134,7 @@ def test_two_ranks_learn_and_add_as_one_does(tmp_path):
     settings = (*PHOTOS, *HEADS["primal"], f"data.root={first}", f"run.dir={tmp_path / 'two'}")
     finish(start_torchrun("-m", "cpns.engine.train", *settings, "run.save_every=0", processes=2))
     adding = (tmp_path / "two", "--data", second, "--out", tmp_path / "three", *HERE)
-    assert "Held out" in finish(start_torchrun("-m", "cpns.engine.add", *adding, processes=2))
+    assert "Held out" in finish(start_torchrun("-m", "cpns.engine.cli", "add", *adding, processes=2))
     train_on(write_photos(first, "cat", range(9)), tmp_path / "one", *HEADS["primal"])
     assert_same_model(tmp_path / "three", tmp_path / "one")
 

@@ -1,0 +1,79 @@
+"""The datasets that `dataset=` chooses from, and the settings that each brings.
+
+To add one, write a function in `pipelines/datasets/` that reads it, and give it an entry in `DATASETS`.
+"""
+
+from typing import NamedTuple
+
+from cpns.configs.schema import AugmentSettings
+
+LIST_SUFFIXES = (".csv", ".tsv", ".txt")  # a `data.root` with one of these is a list of paths and labels
+
+
+class Size(NamedTuple):
+    classes: int
+    train: int | None  # images; None where we have not counted them
+    test: int
+
+
+class Entry(NamedTuple):
+    """Describes one dataset without importing its reader. The defaults suit photos."""
+
+    reader: str | None  # `module.function` in `pipelines/datasets/`, from `data.root` to a `Dataset`
+    image_size: int = 224
+    augment: AugmentSettings = AugmentSettings()
+    stem: str = "standard"
+    exemplars: int = 2000
+    splits: tuple[str, ...] = ()  # published ones, in configs/split/. With any, it gets presets
+    official: Size | None = None  # of a benchmark, so that no other data is reported under its name
+    reads_files: bool = True
+
+
+DATASETS = {
+    "cifar100": Entry(
+        "cifar.load_cifar100",
+        image_size=32,
+        augment=AugmentSettings(
+            crop="pad",
+            padding=4,
+            autoaugment="cifar10",
+            cutout=16,
+            mean=[0.5071, 0.4867, 0.4408],
+            std=[0.2675, 0.2565, 0.2761],
+        ),
+        stem="small",
+        splits=("10-10", "50-10", "50-5", "50-2"),
+        official=Size(100, 50_000, 10_000),
+    ),
+    "cub200": Entry("cub.load_cub200", splits=("100-20",), official=Size(200, 5_994, 5_794)),
+    "custom": Entry(None),  # read by the class that `data._target_` names
+    "digits": Entry(
+        "digits.load_digits",
+        image_size=8,
+        augment=AugmentSettings(
+            crop="pad",
+            padding=1,
+            flip=False,
+            brightness=0.25,
+            autoaugment="none",
+            cutout=2,
+            mean=[0.3] * 3,
+            std=[0.38] * 3,
+        ),
+        stem="small",
+        reads_files=False,
+    ),
+    "folder": Entry("image_folder.load_folder"),
+    "imagenet100": Entry(
+        "imagenet.load_imagenet100",
+        splits=("10-10", "50-10", "50-5", "50-2"),
+        official=Size(100, None, 5_000),
+    ),
+    "imagenet1k": Entry(
+        "imagenet.load_imagenet",
+        exemplars=20_000,
+        splits=("100-100", "500-100", "500-50", "500-20"),
+        official=Size(1000, 1_281_167, 50_000),
+    ),
+}
+BENCHMARKS = [name for name, entry in DATASETS.items() if entry.splits]

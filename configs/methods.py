@@ -1,0 +1,257 @@
+"""The methods and plug-ins that `method=` and `plugin=` choose from, and their settings.
+
+To add one, write its class in `engine/methods/` or `engine/plugins/`, declare its settings here if it has
+any, and give it an entry in `METHODS` or `PLUGINS`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from omegaconf import MISSING
+
+from cpns.configs.errors import UserError
+from cpns.configs.fields import BELOW_ONE, NOT_NEGATIVE, POSITIVE, Settings, at_most, one_of, setting
+from cpns.configs.schema import Schedule
+
+
+@dataclass
+class MethodSettings(Settings):
+    """The base of `method.*` and `plugin.*`. Further fields become keywords of the `_target_` class."""
+
+    name: str = "none"
+    _target_: str | None = None
+
+
+@dataclass
+class CustomSettings(MethodSettings):
+    """Names a class from outside the package. The entries of `options` are its keywords."""
+
+    name: str = "custom"
+    _target_: str | None = MISSING
+    options: dict[str, Any] = setting({})
+
+
+@dataclass
+class FosterSettings(MethodSettings):
+    alignment_betas: list[float] = setting([0.96], BELOW_ONE)  # from the second task on; the last repeats
+    compression_beta: float = setting(0.97, BELOW_ONE)
+    compression_epochs: int = setting("${train.later.epochs}", POSITIVE)
+    temperature: float = setting(2.0, POSITIVE)
+
+    def check(self) -> None:
+        if not self.alignment_betas:
+            raise UserError("method.alignment_betas needs at least one entry.")
+
+
+@dataclass
+class TagFexSettings(MethodSettings):
+    aux_weight: float = setting(2.0, NOT_NEGATIVE)
+    predictive_weight: float = setting(2.0, NOT_NEGATIVE)
+    contrastive_temperature: float = setting(0.2, POSITIVE)
+    transfer_temperature: float = setting(2.0, POSITIVE)
+    interpolation: float = setting(0.95, NOT_NEGATIVE, at_most(1))
+    attention_heads: int = setting(8, POSITIVE)
+    projector_ratios: list[int] = setting([4, 2], POSITIVE, at_most(64))  # hidden and output width over d
+
+    def check(self) -> None:
+        if len(self.projector_ratios) != 2:
+            raise UserError("method.projector_ratios needs two entries: the hidden and the output width.")
+
+
+@dataclass
+class PrunedTagFexSettings(TagFexSettings):
+    prune_rate: float = setting(0.83, BELOW_ONE)
+
+
+@dataclass
+class DistillingSettings(MethodSettings):
+    temperature: float = setting(2.0, POSITIVE)
+
+
+@dataclass
+class LwfReplaySettings(DistillingSettings):
+    distillation_weight: float = setting(1.0, NOT_NEGATIVE)  # β·T² with β = 0.25
+
+
+@dataclass
+class LwfSettings(LwfReplaySettings):
+    distillation_weight: float = setting(3.0, NOT_NEGATIVE)
+
+
+@dataclass
+class BicSettings(DistillingSettings):
+    reserved_share: float = setting(0.1, POSITIVE, BELOW_ONE)
+    shift_weight: float = setting(0.05, NOT_NEGATIVE)
+    correction: Schedule = setting(Schedule(epochs=200, lr=0.1, weight_decay=0, decay="constant"))
+
+
+@dataclass
+class LucirSettings(MethodSettings):
+    less_forget_weight: float = setting(5.0, NOT_NEGATIVE)
+    ranking_weight: float = setting(1.0, NOT_NEGATIVE)
+    margin: float = setting(0.5, NOT_NEGATIVE)
+    hard_negatives: int = setting(2, POSITIVE)
+
+
+@dataclass
+class ClosedFormSettings(MethodSettings):
+    normalize: bool = True  # the head is solved from features of unit length
+
+
+@dataclass
+class SimpleCilSettings(ClosedFormSettings):
+    normalize: bool = False
+
+
+@dataclass
+class RidgeSettings(ClosedFormSettings):
+    lam: float | None = setting(None, POSITIVE)  # null: chosen on the training images
+    lam_search: str = setting("leave_one_out", one_of("leave_one_out", "holdout"))
+    balanced: bool = True  # every class weighs the same
+
+    def unused(self) -> dict[str, str]:
+        return {"lam_search": "method.lam is set"} if self.lam else {}
+
+
+@dataclass
+class RanPacSettings(RidgeSettings):
+    columns: int = setting(6000, POSITIVE, at_most(30_000))
+
+
+@dataclass
+class CpnsSettings(MethodSettings):
+    lam: float = setting(2.0, NOT_NEGATIVE)
+    gamma: float = setting(1.0, NOT_NEGATIVE)
+    beta: float = setting(0.05, NOT_NEGATIVE)
+    surrogate: str = setting("probability", one_of("probability", "log"))
+    hold_delta: bool = True
+    distance: str = setting("kl", one_of("kl", "mse", "cross_entropy", "wasserstein"))
+    objective: str = setting("default", one_of("default", "literal"))
+    epsilon: float | None = setting(None, POSITIVE)
+    intra: bool = True
+    intra_replay: bool = True
+    inter: bool = True
+    staged: bool = True
+    intra_epochs: int = setting(100, POSITIVE)
+    joint_epochs: int | None = setting(None, POSITIVE)
+    projector: Schedule = setting(
+        Schedule(
+            epochs=3, lr=1e-2, weight_decay=1e-5, decay="cosine_by_step", optimizer="adam", momentum=0.95
+        )
+    )
+    projector_joint_lr: float = setting(1e-3, POSITIVE)
+
+    def check(self) -> None:
+        if self.epsilon and self.distance != "kl":
+            raise UserError("plugin.epsilon bounds a KL divergence, so it needs plugin.distance=kl.")
+
+    def unused(self) -> dict[str, str]:
+        unused = {}
+        if not self.staged:
+            unused |= dict.fromkeys(("intra_epochs", "intra_replay"), "plugin.staged is false")
+        if not self.inter:
+            unused |= dict.fromkeys(("projector", "projector_joint_lr"), "plugin.inter is false")
+        if self.epsilon:
+            unused |= dict.fromkeys(("beta", "gamma", "hold_delta"), "plugin.epsilon is set")
+        return unused
+
+
+@dataclass
+class CafeBoostSettings(MethodSettings):
+    module: bool = True  # without it this is the control: the plain host, with the slower backbone
+    backbone_lr_ratio: float = setting(0.1, POSITIVE)
+    attention: bool = True
+    uniform_prior: bool = False
+    debias_every_task: bool = False
+    less_forget_on_backbone: bool = False
+
+
+@dataclass
+class CscctSettings(MethodSettings):
+    clustering_weight: float = setting(3.0, NOT_NEGATIVE)
+    transfer_weight: float = setting(1.5, NOT_NEGATIVE)
+    temperature: float = setting(2.0, POSITIVE)
+
+
+@dataclass
+class CwdSettings(MethodSettings):
+    weight: float = setting(0.5, NOT_NEGATIVE)
+
+
+@dataclass
+class GeoDlSettings(MethodSettings):
+    weight: float = setting(1.0, NOT_NEGATIVE)
+    form: str = setting("cosine", one_of("cosine", "quadratic"))
+    replace_less_forget: bool = True
+
+
+class Entry(NamedTuple):
+    """Describes one method or plug-in without importing it."""
+
+    target: str  # its class, as a module of `engine/methods/` or `engine/plugins/` and a name
+    settings: type[MethodSettings] = MethodSettings  # the same as that class's `Settings`
+    plugins: tuple[str, ...] = ()  # the plug-ins that a method can host
+    defaults: Mapping[str, Any] = {}  # the shared settings that choosing it changes
+    ignores: Mapping[str, str] = {}  # the shared settings that have no effect on it, and why
+    reconstructed: bool = False  # built without its paper's code or full description, which results then say
+
+
+_STRONG = {"augment": {"strong": True}}
+_NO_MEMORY = {"memory": "keeps no exemplars"}
+_VIEWS = [f"augment.{name}" for name in ("flip", "brightness", "strong", "min_area", "padding", "fill")]
+_FROZEN = (
+    _NO_MEMORY
+    | dict.fromkeys(("train", "eval.every", *_VIEWS), "takes no step")
+    | dict.fromkeys(("run.keep_images", "run.held_out_per_class"), "stores no picture")
+)
+
+METHODS = {
+    "bic": Entry("bic.Bic", BicSettings),
+    "der": Entry("der.Der", plugins=("cpns",)),
+    "finetune": Entry("single.Finetune", ignores=_NO_MEMORY),
+    "foster": Entry("foster.Foster", FosterSettings, plugins=("cpns",)),
+    "icarl": Entry("distilling.Icarl", LwfReplaySettings, plugins=("cafeboost",)),
+    "joint": Entry("single.Joint", ignores=_NO_MEMORY),
+    "lucir": Entry("lucir.Lucir", LucirSettings, plugins=("cafeboost", "cscct", "cwd", "geodl")),
+    "lwf": Entry("distilling.Lwf", LwfSettings, ignores=_NO_MEMORY),
+    "lwf_replay": Entry("distilling.LwfReplay", LwfReplaySettings),
+    "ncm": Entry("closed_form.ClassMeans", ClosedFormSettings, ignores=_FROZEN),
+    "ranpac": Entry("closed_form.RanPac", RanPacSettings, ignores=_FROZEN),
+    "ridge": Entry("closed_form.RidgeRegression", RidgeSettings, ignores=_FROZEN),
+    "simplecil": Entry("closed_form.SimpleCil", SimpleCilSettings, ignores=_FROZEN),
+    "tagfex": Entry("tagfex.TagFex", TagFexSettings, plugins=("cpns",), defaults=_STRONG),
+    "tagfex_p": Entry(
+        "tagfex_p.PrunedTagFex", PrunedTagFexSettings, plugins=("cpns",), defaults=_STRONG, reconstructed=True
+    ),
+}
+PLUGINS = {
+    "cafeboost": Entry("cafeboost.CafeBoost", CafeBoostSettings, reconstructed=True),
+    "cpns": Entry("cpns.Cpns", CpnsSettings),
+    "cscct": Entry("cscct.Cscct", CscctSettings),
+    "cwd": Entry("cwd.Cwd", CwdSettings),
+    "geodl": Entry("geodl.GeoDl", GeoDlSettings),
+}
+ENTRIES = {"method": METHODS, "plugin": PLUGINS}
+
+
+def default_settings(group: str) -> dict[str, MethodSettings]:
+    """Return the default settings of each choice of the group "method" or "plugin"."""
+    choices = {
+        name: entry.settings(name, f"cpns.engine.{group}s.{entry.target}")
+        for name, entry in ENTRIES[group].items()
+    }
+    choices["custom"] = CustomSettings()
+    if group == "plugin":
+        choices["none"] = MethodSettings()
+    return choices
+
+
+def check_pair(method: str, plugin: str) -> None:
+    """Raise a UserError if the method cannot host the plug-in. A user's class is checked when it is built."""
+    if method in METHODS and plugin in PLUGINS and plugin not in METHODS[method].plugins:
+        hosts = ", ".join(name for name, entry in METHODS.items() if plugin in entry.plugins)
+        raise UserError(
+            f"plugin={plugin} does not go with method={method}. It needs method={hosts}; "
+            f"method={method} takes plugin={', '.join(['none', *METHODS[method].plugins])}."
+        )
