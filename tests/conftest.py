@@ -1,8 +1,10 @@
+import gc
 import os
 from collections import Counter
 
 import pytest
 import torch
+from hydra.core.config_store import ConfigStore
 
 # Triton reads this when a kernel is defined, so it must be set before any test imports one.
 if not torch.cuda.is_available():
@@ -10,6 +12,16 @@ if not torch.cuda.is_available():
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+# Hydra deep-copies its whole store for each composition, which is most of the time that one takes.
+# It only reads the copy, and copies each config again as it loads it.
+ConfigStore.__deepcopy__ = lambda store, _: store
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from scanning the imported libraries again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):
