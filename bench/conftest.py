@@ -67,6 +67,7 @@ def measure(benchmark: Any) -> Callable[..., None]:
             "peak_mb": peak_mb,
         }
         if runtime:
+            assert not runtime.given_up  # or the figure would be a slower path's
             benchmark.extra_info["runtime"] = runtime.summary()
         if peak:
             benchmark.extra_info |= {"peak_flops": peak, "share_of_peak": flops / seconds / peak}

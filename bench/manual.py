@@ -35,6 +35,7 @@ TESTS = {
     "loader-tests": "The loaders, with DALI's GPU decoder",
     "two-ranks": "Two NCCL ranks on one GPU",
     "command": "The ImageNet command on those two ranks, shortened",
+    "srun": "Ranks started as `srun` starts them",
     "apex": "apex",
 }
 

@@ -33,6 +33,7 @@ JOBS = {
     "loader-tests": "tests/pipelines/test_dali_gpu.py tests/pipelines/test_loaders.py "
     "tests/engine/training/test_feed.py -m 'not slow'",
     "two-ranks": "tests/test_two_gpu_ranks.py -n 2",
+    "srun": "tests/test_cluster.py -m gpu",
     "cifar": "bench/test_stage.py -k 'one_gpu and cifar100'",
     "plain": "bench/test_step.py -k 'plain and none and tenth and not imagenet1k-der'",
     "parts": "bench/test_frozen.py bench/test_step.py bench/test_stage.py "

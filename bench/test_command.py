@@ -30,7 +30,7 @@ def test_imagenet_command(benchmark, tmp_path, monkeypatch):
     assert (len(results["classes"]), len(results["accuracy"]), results["finished"]) == (1000, 10, True)
     used = results["runtime"]
     assert (used["loader"], used["compile"], used["cuda_graph"], used["ranks"]) == ("dali", True, ON_GPU, 2)
-    assert used["steps_ahead"] > 1
+    assert used["steps_ahead"] > 1 and not used["given_up"]
     assert all(math.isfinite(value) for values in logged(tmp_path / "run").values() for value in values)
     assert sum(results["time"].values()) == pytest.approx(results["seconds"], rel=0.05)
     benchmark.extra_info |= {"settings": SHORTER} | {

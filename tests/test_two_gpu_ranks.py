@@ -54,6 +54,7 @@ def test_captured_steps_that_are_stopped_and_resumed_follow_eager_ones(command, 
     finish_together([*start_two_nodes(ROOT / "engine/train.py", *command, captured), *reference], timeout=400)
     used = results_of(tmp_path / "captured")["runtime"]
     assert (used["cuda_graph"], used["ranks"], used["loader"]) == (ON_GPU, 2, "dali")
+    assert not used["given_up"]
     found, expected = logged(tmp_path / "captured"), logged(tmp_path / "eager")
     for tag in TAGS:
         assert found[tag] == pytest.approx(expected[tag], rel=3e-2 if ON_GPU else 1e-5), tag

@@ -23,9 +23,9 @@ FORWARD_OPTIONS = {"num_warps": 8, "num_stages": 3, "maxnreg": 128}
 BACKWARD_OPTIONS = {"num_warps": 8, "num_stages": 3, "maxnreg": 128}
 
 
-def _fitted(options: dict[str, int], features: Tensor) -> dict[str, int]:
+def _fitted(options: dict[str, int], features: Tensor, takes_logs: bool = False) -> dict[str, int]:
     """Lift the limit of 128 registers, which fits two programs in a multiprocessor, where it spills."""
-    fits = features.dtype != torch.float32 and features.shape[1] % 16 == 0
+    fits = features.dtype != torch.float32 and features.shape[1] % 16 == 0 and not takes_logs
     return options if fits else options | {"maxnreg": 255}
 
 
@@ -127,7 +127,7 @@ def loss_forward(
             intra=intra,
             epsilon=epsilon,
             LOG_SURROGATE=log_surrogate,
-            **_fitted(FORWARD_OPTIONS, features),
+            **_fitted(FORWARD_OPTIONS, features, log_surrogate),
         )
     return loss, report, statistics, intra_logits, shifts, shifted_logits
 
