@@ -116,6 +116,7 @@ def test_the_class_prior_is_added_to_the_training_logits_in_place_of_weight_alig
     )
     for rebalance in ("none", "prior"):
         train(tmp_path / rebalance, *settings, f"train.rebalance={rebalance}")
+    seen = [logits for logits in seen if len(logits) == 16]  # counting the arithmetic takes smaller batches
     counts = torch.tensor([15, 15, *checkpoint_of(tmp_path / "prior")["image_counts"][2:]])
     added = seen[4] - seen[1]  # each run: the first task's head, then the second's and its auxiliary head
     torch.testing.assert_close(added.softmax(1), (counts / counts.sum()).expand(16, 4))
