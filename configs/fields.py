@@ -1,4 +1,4 @@
-"""How a setting is declared: its type, default, checks and role stand in one line of a dataclass."""
+"""Declares settings. A setting's type, default and checks stand in one line of a dataclass."""
 
 from collections.abc import Callable, Collection, Iterator
 from copy import deepcopy
@@ -10,7 +10,7 @@ from cpns.configs.errors import UserError
 
 
 class Rule(NamedTuple):
-    """It holds for each item of a list, and never applies to None."""
+    """A check of one setting. It applies to each item of a list, and never to None."""
 
     wanted: str
     holds: Callable[[Any], bool]
@@ -46,6 +46,7 @@ class Traits(NamedTuple):
 
 
 def setting(default: Any, *rules: Rule, **traits: Any) -> Any:
+    """Declare a dataclass field with its default, its checks and further `Traits`."""
     return field(default_factory=lambda: deepcopy(default), metadata={"traits": Traits(rules, **traits)})
 
 
@@ -55,11 +56,11 @@ class Settings:
         """Raise a UserError for what no rule on a single value can say. Those rules have been met."""
 
     def unused(self) -> dict[str, str]:
-        """The settings, by name, that others leave without effect, and why. A user who gives one is told."""
+        """Return the settings that others leave without effect, and why. A user who gives one is told."""
         return {}
 
     def walk(self, prefix: str = "", role: Role = Role.LEARNING) -> Iterator[tuple[str, Any, Traits]]:
-        """Every setting by its dotted name, and after those of a section, the section itself."""
+        """Yield every setting by its dotted name, and after those of a section, the section itself."""
         for each in fields(self):
             value, traits = getattr(self, each.name), each.metadata.get("traits", Traits())
             if isinstance(value, Settings):
@@ -67,21 +68,24 @@ class Settings:
             yield prefix + each.name, value, traits._replace(role=traits.role or role)
 
     def validate(self, only: Collection[str] | None = None) -> None:
-        """A stored run has met the rules of its release, so `only` its changed settings need to meet ours."""
+        """Raise a UserError for a bad value. A stored run must meet the rules `only` where it changes."""
         for key, value, traits in self.walk():
             if isinstance(value, Settings):
                 value.check()
             if only is not None and not any(f"{key}.".startswith(f"{each}.") for each in only):
                 continue
             items = [item for item in (value if isinstance(value, list) else [value]) if item is not None]
-            for rule in (*[_FLAT] * isinstance(value, list), *[_NAME] * traits.path, _FINITE, *traits.rules):
+            rules = [_FLAT] if isinstance(value, list) else []
+            if traits.path:
+                rules.append(_NAME)
+            for rule in (*rules, _FINITE, *traits.rules):
                 if not all(map(rule.holds, items)):
                     raise UserError(f"{key} is {value!r}, and must be {rule.wanted}.")
         self.check()
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested dicts as one, by dotted name."""
+    """Return nested dicts as one, by dotted name."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}

@@ -50,7 +50,7 @@ class Schedule(Settings):
         return {} if self.decay == "step" else {"milestones": f"its decay is {self.decay}, not step"}
 
     def resized(self, epochs: int) -> Self:
-        """The same course over another length: a milestone moves to the first epoch past its fraction."""
+        """Return this stretched to `epochs`. A milestone moves to the first epoch past its fraction."""
         milestones = [-(-milestone * epochs // self.epochs) for milestone in self.milestones]
         return replace(self, epochs=epochs, milestones=milestones)
 
@@ -63,7 +63,7 @@ class DataSettings(Settings):
     workers: int | None = setting(None, NOT_NEGATIVE, at_most(1024), role=Role.WATCHING)
     image_size: int = setting(MISSING, POSITIVE, _SIDE)
     validation: float = setting(0.0, BELOW_ONE)
-    # `auto` and null are settled when a run begins, and stay so: engine/training/preprocessing.py.
+    # `auto` and null are settled when a run begins, and stay so: engine/runs/preprocessing.py.
     transparency: str = setting("auto", one_of("auto", "show", "drop"), later=True)
     bit_depth: int | None = setting(None, one_of(*range(8, 17)), later=True)
     name: str | None = setting(None, role=Role.WATCHING, path=True, later=True)  # null: the root's
@@ -72,7 +72,7 @@ class DataSettings(Settings):
 
     @property
     def is_user_data(self) -> bool:
-        """A user's images are read as people see them, and a benchmark's as its papers did."""
+        """Whether the images are a user's, which are read as people see them, and not as papers did."""
         return self.dataset in ("folder", "custom")
 
     def check(self) -> None:
@@ -85,7 +85,7 @@ class DataSettings(Settings):
 
 @dataclass
 class AugmentSettings(Settings):
-    """The defaults are for photos. A dataset brings its own, and `Policy` checks them."""
+    """How views are made. The defaults suit photos, a dataset may change them, and `Policy` checks them."""
 
     crop: str = "resized"
     padding: int = setting(0, _SIDE)
@@ -164,7 +164,7 @@ class ModelSettings(Settings):
 
 
 def _blanks(backbone: str) -> dict[str, Any]:
-    """The settings that this backbone does not read, and what a record says of them."""
+    """Return the settings that this backbone does not read, with the values that are recorded for them."""
     return (
         ({} if backbone == "convnet" else {"widths": None, "strides": None})
         | ({} if backbone == "resnet18" else {"stem": None})
@@ -203,7 +203,7 @@ class BankSettings(Settings):
 
 @dataclass
 class RuntimeSettings(Settings):
-    """The defaults are `runtime=fast`."""
+    """How the run is computed, which changes rounding only. The defaults are `runtime=fast`."""
 
     device: str = setting("auto", one_of("auto", "cpu", "cuda"))
     precision: str = setting("auto", one_of("auto", "fp32", "bf16", "fp16"))
@@ -255,7 +255,7 @@ class Config(Settings):
     bank: BankSettings = setting(BankSettings())
     runtime: RuntimeSettings = setting(RuntimeSettings(), role=Role.COMPUTING)
     run: RunSettings = setting(RunSettings(), role=Role.WATCHING)
-    method: Any = MISSING  # the `Settings` of the class that it names
+    method: Any = MISSING  # the `Settings` of the class that it names, in methods.py
     plugin: Any = MISSING
 
     def check(self) -> None:
@@ -272,18 +272,18 @@ class Config(Settings):
 
 @cache
 def keys_where(**wanted: Any) -> frozenset[str]:
-    """The shared settings with these traits, as in `keys_where(role=Role.WATCHING)`."""
+    """Return the keys of the shared settings with these traits, as in `keys_where(path=True)`."""
     return frozenset(key for key, _, traits in Config().walk() if wanted.items() <= traits._asdict().items())
 
 
 def learning_settings(tree: dict[str, Any]) -> dict[str, Any]:
-    """Of a `Config` as a dict: those that decide what is learnt. `results.json` calls them `recipe`."""
+    """Return, by dotted name, the settings that decide what is learnt: the `recipe` of `results.json`."""
     others = keys_where(role=Role.COMPUTING) | keys_where(role=Role.WATCHING)
-    return as_used({key: value for key, value in flatten(tree).items() if key not in others})
+    return effective_settings({key: value for key, value in flatten(tree).items() if key not in others})
 
 
-# Settings that came later, and the values with which they change nothing. A recipe leaves those out.
-AS_RELEASED: dict[str, tuple[Any, ...]] = {
+# Settings that the first release lacked, and the values that it behaved by. `results.json` leaves those out.
+NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "data.transparency": ("auto", "drop"),
     "data.bit_depth": (None, 16),
     "data._target_": (None,),
@@ -297,12 +297,14 @@ AS_RELEASED: dict[str, tuple[Any, ...]] = {
 }
 
 
-def as_used(settings: dict[str, Any]) -> dict[str, Any]:
-    """Of settings by dotted name. One that changes nothing since the first release is left out."""
+def effective_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return flat settings without the neutral values, and with those that the backbone ignores blanked."""
     blanks = {f"model.{key}": blank for key, blank in _blanks(settings["model.backbone"]).items()}
-    return {key: value for key, value in (settings | blanks).items() if value not in AS_RELEASED.get(key, ())}
+    return {
+        key: value for key, value in (settings | blanks).items() if value not in NEUTRAL_VALUES.get(key, ())
+    }
 
 
-def for_the_record(config: Config) -> dict[str, Any]:
-    """As `config.yaml` and `--cfg job` show it."""
+def effective_config(config: Config) -> dict[str, Any]:
+    """Return the settings as `config.yaml` and `--cfg job` show them."""
     return asdict(replace(config, model=replace(config.model, **_blanks(config.model.backbone))))

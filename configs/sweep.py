@@ -1,62 +1,76 @@
-"""`--multirun`, `--info` and `--cfg`: Hydra's own command line, with its sweepers and launchers."""
+"""Runs Hydra's own command line, with its sweepers and launchers, for `--multirun`, `--info` and `--cfg`."""
 
 import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
-from itertools import product
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import ValueType
 from hydra.errors import HydraException
 from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
 
-from cpns.configs.compose import by_key, finish, for_hydra, load_config
+from cpns.configs import presets
+from cpns.configs.compose import finish, hydra_arguments, load_config
 from cpns.configs.errors import UserError
+from cpns.configs.overrides import explain, quoted, split_overrides, to_hydra
 from cpns.configs.schema import Config
-
-_GRIDS = (ValueType.SIMPLE_CHOICE_SWEEP, ValueType.CHOICE_SWEEP, ValueType.RANGE_SWEEP)
 
 
 def run_hydra(
     flags: Sequence[str], overrides: Sequence[str], config_dir: Path | None, job: Callable[[Config], None]
 ) -> None:
-    """A launcher may call `job` in another process. It takes over `sys.argv`, so only commands use it."""
-    folders = [load_config(cell, config_dir).run.dir for cell in _cells(overrides)]
+    """Check every job of a sweep, and then let Hydra call `job`, which a launcher may do in another process.
+
+    It takes over `sys.argv` and the log, so only commands use it.
+    """
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # it then raises, where it would print a traceback and exit
+    folders = [load_config(command, config_dir).run.dir for command in _expand(overrides)]
     if len(set(folders)) < len(folders):
         raise UserError(
             "Several runs of this sweep would share a folder. Leave run.dir out, or name the swept settings "
             "in it, as in 'run.dir=runs/seed${seed}'."
         )
+    if not folders:  # the sweeper may pick any preset
+        presets.register(" ".join(presets.PUBLISHED))
 
     @hydra.main("pkg://cpns.configs", "config", version_base="1.3")
     def task(tree: DictConfig) -> None:
-        job(finish(tree, by_key(HydraConfig.get().overrides.task)))
+        job(finish(tree, split_overrides(HydraConfig.get().overrides.task)))
 
-    sys.argv[1:] = [*flags, *for_hydra(overrides, config_dir)]
+    sys.argv[1:] = [*flags, *hydra_arguments(overrides, config_dir)]
     logging.root.handlers.clear()  # Hydra sets up its own
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # it then raises, where it would print a traceback and exit
     try:
         task()
     except HydraException as error:
-        raise UserError(str(error).strip().splitlines()[0]) from error
+        raise explain(error, split_overrides(overrides)) from error
 
 
-def _cells(overrides: Sequence[str]) -> list[tuple[str, ...]]:
-    """The commands of a grid, so that a mistake in the last shows before the first has trained."""
-    axes, parser = [], OverridesParser.create()
-    for text, translated in zip(overrides, for_hydra(overrides, None), strict=True):
+def _expand(overrides: Sequence[str]) -> list[list[str]]:
+    """Return the command of each job of a grid. Return none for a sweep that only its sweeper can expand.
+
+    Hydra sweeps the bare values, under made-up keys of an empty config, with jobs that only note them.
+    """
+    keys, values = [], []
+    for index, override in enumerate(overrides):
+        key, _, value = to_hydra(override).partition("=")
+        keys.append(key)
+        values.append(f"+value{index}={value}")
+    commands = []
+
+    @hydra.main(version_base="1.3")
+    def note(_: DictConfig) -> None:
+        chosen = split_overrides(HydraConfig.get().overrides.task).values()
+        commands.append([f"{key}={value}" for key, value in zip(keys, chosen, strict=True)])
+
+    with TemporaryDirectory() as scratch:
+        silent = ("hydra/hydra_logging=none", "hydra/job_logging=none", "hydra.output_subdir=null")
+        sys.argv[1:] = ["--multirun", *values, *silent, f"hydra.sweep.dir={quoted(scratch)}"]
         try:
-            override = parser.parse_override(translated)
-        except HydraException:
-            return [tuple(overrides)]  # which `load_config` explains
-        if not override.is_sweep_override():
-            axes.append([text])
-        elif override.value_type in _GRIDS:
-            axes.append([f"{text.partition('=')[0]}={value}" for value in override.sweep_string_iterator()])
-        else:
-            return []  # only the sweeper knows its values
-    return list(product(*axes))
+            note()
+        except (HydraException, OmegaConfBaseException):
+            return []
+    return commands

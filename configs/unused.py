@@ -12,7 +12,7 @@ log = logging.getLogger("cpns")
 
 
 def warn_of_unused(config: Config, given: Collection[str]) -> None:
-    """They are no errors: a sweep may give one setting to several methods."""
+    """Log a warning for each. They are no errors, since a sweep may give one setting to several methods."""
     reasons: dict[str, str] = {}
     for prefix, section, _ in config.walk():
         if isinstance(section, Settings):
@@ -24,14 +24,14 @@ def warn_of_unused(config: Config, given: Collection[str]) -> None:
     if not getattr(DATASETS.get(config.data.dataset), "reads_files", True):
         reasons["data.root"] = f"{config.data.dataset} reads no files"
     for key in given:
-        for name in (name for name in reasons if f"{key}.".startswith(f"{name}.")):
-            log.warning("%s has no effect: %s.", key, reasons[name])
+        for name, reason in reasons.items():
+            if f"{key}.".startswith(f"{name}."):
+                log.warning("%s has no effect: %s.", key, reason)
 
 
 def _warn_of_late_milestones(prefix: str, schedule: Schedule) -> None:
-    if schedule.decay == "step" and (
-        late := [each for each in schedule.milestones if each >= schedule.epochs]
-    ):
+    late = [milestone for milestone in schedule.milestones if milestone >= schedule.epochs]
+    if late and schedule.decay == "step":
         log.warning(
             "With %s.epochs=%d the rate never reaches its drops at epochs %s. Set %s.milestones too, or "
             "shorten epochs and milestones together with train.epoch_scale.",

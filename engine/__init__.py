@@ -1,4 +1,4 @@
-"""The loops over tasks and steps, and all that serves them."""
+"""The training engine: the loops over tasks and steps, and all that serves them."""
 
 import os
 from typing import TYPE_CHECKING
@@ -11,12 +11,11 @@ __all__ = ["load"]
 
 
 def load(run: str | os.PathLike[str], task: int | None = None) -> "TrainedModel":
-    """The model after `task`, counted from 1, or after the last: an `nn.Module` on the CPU, in eval mode.
+    """Load a run's model after `task`, counted from 1, or after the last task.
 
+    It is an `nn.Module` on the CPU, in eval mode.
     It maps a batch of `model.preprocess(picture)` to a logit for each of `model.classes`.
     """
-    from cpns.engine.inference.trained import (
-        load_model,  # PyTorch takes seconds, and `cpns --help` does not need it
-    )
+    from cpns.engine.inference.trained import load_model  # here, since `cpns --help` needs no PyTorch
 
     return load_model(run, task)

@@ -1,4 +1,4 @@
-"""The `cpns` command."""
+"""The `cpns` command, which hands its arguments to a module of `commands/`."""
 
 import argparse
 import sys

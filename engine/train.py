@@ -1,4 +1,4 @@
-"""`cpns train` as a script, which torchrun can start."""
+"""Runs `cpns train` as a script, which torchrun can start."""
 
 import sys
 

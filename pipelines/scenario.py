@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Self, cast
 
@@ -11,7 +10,7 @@ import numpy as np
 import yaml
 from numpy.typing import NDArray
 
-from cpns.configs.errors import UserError
+from cpns.configs.errors import UserError, did_you_mean
 from cpns.pipelines.index import Conversion, Dataset, Fit, ImageSet, name_list, nfc
 from cpns.pipelines.sampler import Stream, generator
 
@@ -109,8 +108,8 @@ def _indices_by_name(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
         if count > 1:
             raise UserError(f"scenario.classes names {name!r} {count} times. Name each class once.")
         if name not in index_of:
-            examples = ", ".join(map(repr, get_close_matches(name, names) or names[:3]))
-            raise UserError(f"scenario.classes names {name!r}, which the dataset lacks. It has {examples}.")
+            hint = did_you_mean(name, names) or f" It has {name_list(list(map(repr, names)))}."
+            raise UserError(f"scenario.classes names {name!r}, which the dataset lacks.{hint}")
     return [index_of[name] for name in wanted]
 
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cpns.configs.errors import UserError
+from cpns.configs.errors import UserError, did_you_mean
 from cpns.engine.analysis import output
 from cpns.engine.analysis.names import short_names, shorten
 from cpns.engine.analysis.table import printable
@@ -20,6 +19,7 @@ from cpns.engine.models.backbones import pool
 from cpns.engine.models.heads import Classifier
 from cpns.pipelines.datasets.folders import find_images
 from cpns.pipelines.decode import decode, read_file
+from cpns.pipelines.index import name_list
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -88,8 +88,8 @@ def write_gradcam(
 
 def _check_choices(run: Path, model: TrainedModel, label: str | None, extractor: int | None) -> None:
     if label is not None and label not in model.classes:
-        examples = ", ".join(map(repr, get_close_matches(label, model.classes) or model.classes[:3]))
-        raise UserError(f"The run in {run} has not learnt the class {label!r}. It has {examples}.")
+        hint = did_you_mean(label, model.classes) or f" It has {name_list(list(map(repr, model.classes)))}."
+        raise UserError(f"The run in {run} has not learnt the class {label!r}.{hint}")
     if extractor is not None and not 1 <= extractor <= len(model.extractors):
         raise UserError(f"--extractor must be from 1 to {len(model.extractors)} for the run in {run}.")
 

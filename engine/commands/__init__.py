@@ -1,1 +1,1 @@
-"""One file for each command: arguments in, one call, text out."""
+"""Each file here is one command. It parses the arguments, makes one call and prints the result."""

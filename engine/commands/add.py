@@ -1,4 +1,4 @@
-"""`cpns add`."""
+"""`cpns add` learns more classes or photos from a finished run."""
 
 import argparse
 from collections.abc import Sequence

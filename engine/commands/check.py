@@ -1,4 +1,4 @@
-"""`cpns check`."""
+"""`cpns check` tests a user's method or plug-in."""
 
 import argparse
 import logging

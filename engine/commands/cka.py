@@ -1,4 +1,4 @@
-"""`cpns cka`."""
+"""`cpns cka` compares a run's extractors, layer by layer."""
 
 import argparse
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""`cpns eval`."""
+"""`cpns eval` scores a run's model on labelled images."""
 
 import argparse
 import json

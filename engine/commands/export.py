@@ -1,4 +1,4 @@
-"""`cpns export`."""
+"""`cpns export` writes a run's model as ONNX."""
 
 import argparse
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""`cpns gradcam`."""
+"""`cpns gradcam` shows where the models of two runs look."""
 
 import argparse
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""`cpns predict`."""
+"""`cpns predict` classifies images."""
 
 import argparse
 import json
@@ -21,7 +21,9 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--task", type=int, metavar="N", help="the model after task N, counted from 1")
     options = parser.parse_intermixed_args(arguments)
-    top, answered, skipped = (5 if options.json else 1) if options.top is None else options.top, 0, 0
+    default_top = 5 if options.json else 1
+    top = default_top if options.top is None else options.top
+    answered = skipped = 0
     # What `api.predict` lists, printed as it comes.
     for answer in predictions(
         options.run, options.images, options.task, top, options.batch_size, options.device, options.reject

@@ -1,4 +1,4 @@
-"""`cpns report`."""
+"""`cpns report` makes tables and figures from runs."""
 
 import argparse
 from collections.abc import Sequence

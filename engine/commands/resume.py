@@ -1,4 +1,4 @@
-"""`cpns resume`."""
+"""`cpns resume` goes on with a run, from its folder."""
 
 import argparse
 from collections.abc import Sequence

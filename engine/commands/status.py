@@ -1,4 +1,4 @@
-"""What every command shares: its log, and how it ends."""
+"""Helpers that every command shares, for its arguments, its log and its exit status."""
 
 import logging
 import os
@@ -21,12 +21,12 @@ def is_main() -> bool:
 
 
 def user_path(text: str) -> Path:
-    """A shell leaves the ~ of `--out=~/x` as it is."""
+    """Return an argument as a path, expanding the ~ that a shell leaves alone in `--out=~/x`."""
     return Path(os.path.expanduser(text))
 
 
 def escaped(text: object) -> str:
-    """A tab, a new line or an escape code in a name would break a table or drive the terminal."""
+    """Escape the unprintable characters of a name, which would break a table or drive the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
@@ -36,7 +36,7 @@ def start_log() -> None:
 
 
 def exit_status(command: Callable[[], None]) -> int:
-    """Run a command. A user's mistake ends in a few lines, without a traceback."""
+    """Run a command and return its exit status. A user's mistake ends in a few lines, without a traceback."""
     hook = threading.excepthook
     # TensorBoard's thread also hands its error to the main one, which then reports it.
     threading.excepthook = lambda failure: None if isinstance(failure.exc_value, OSError) else hook(failure)
@@ -58,9 +58,8 @@ def exit_status(command: Callable[[], None]) -> int:
         _drop_unwritten_output()
         return 128 + signal.SIGPIPE
     except OSError as error:
-        print(
-            f"error: {error.strerror or error}{f': {error.filename}' * bool(error.filename)}", file=sys.stderr
-        )
+        where = f": {error.filename}" if error.filename else ""
+        print(f"error: {error.strerror or error}{where}", file=sys.stderr)
         _drop_unwritten_output()
         _record_for_torchrun(error, with_traceback=False)
         return 1
@@ -87,7 +86,7 @@ def _record_for_torchrun(error: Exception, with_traceback: bool) -> None:
 
 
 def _drop_unwritten_output() -> None:
-    """Or Python would try it again at exit, and print that error too."""
+    """Discard output that cannot be written, or Python would try again at exit and print that error too."""
     try:
         sys.stdout.flush()
     except OSError:

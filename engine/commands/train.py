@@ -1,4 +1,4 @@
-"""`cpns train`."""
+"""`cpns train` trains a preset, or prints its settings or its cost."""
 
 import argparse
 import logging
@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 from omegaconf import OmegaConf
 
-from cpns.configs.compose import by_key, load_config
+from cpns.configs.compose import load_config
 from cpns.configs.errors import UserError
-from cpns.configs.schema import Config, for_the_record
+from cpns.configs.overrides import split_overrides
+from cpns.configs.schema import Config, effective_config
 from cpns.configs.sweep import run_hydra
 from cpns.engine.commands.status import is_main, start_log, user_path
 from cpns.engine.runtime.launcher import read_placement
@@ -23,7 +24,7 @@ EXAMPLES = """examples:
   srun --ntasks-per-node 8 --gpus-per-node 8 cpns train +exp=imagenet1k_tagfex_cpns data.root=DIR"""
 
 
-def main(arguments: Sequence[str]) -> None:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="cpns train",
         usage="cpns train +exp=NAME [key=value ...]",
@@ -39,70 +40,65 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"], help="print the settings and stop")
     parser.add_argument("--info", "-i", metavar="TOPIC", help="`defaults` lists the sources of the settings")
     parser.add_argument("--plan", action="store_true", help="print the stages and their cost, and stop")
-    options, overrides = parser.parse_known_args(arguments)
-    folder = options.config_dir
-    for key in (
-        key
-        for key in by_key(overrides)
-        if key.startswith("hydra.run") or (key.startswith("hydra") and not options.multirun)
-    ):
-        logging.getLogger("cpns").warning("%s has no effect here. A run's folder is run.dir.", key)
-    if options.cfg == "job":
-        print(OmegaConf.to_yaml(for_the_record(load_config(overrides, folder))), end="")
-    elif options.cfg or options.info:
-        run_hydra(
-            ["--cfg", options.cfg] if options.cfg else ["--info", options.info], overrides, folder, train
-        )
-    elif options.plan and not options.multirun:
-        plan(load_config(overrides, folder))
-    elif not options.multirun:
-        from cpns.engine import api  # PyTorch takes seconds, and --help does not need it
+    return parser
 
-        api.train(*overrides, config_dir=folder)
+
+def main(arguments: Sequence[str]) -> None:
+    options, overrides = _parser().parse_known_args(arguments)
+    for key in split_overrides(overrides):
+        if key.startswith("hydra.run") or (key.startswith("hydra") and not options.multirun):
+            logging.getLogger("cpns").warning("%s has no effect here. A run's folder is run.dir.", key)
+    job = plan if options.plan else train
+    if options.cfg == "job":
+        print(OmegaConf.to_yaml(effective_config(load_config(overrides, options.config_dir))), end="")
+    elif options.cfg or options.info:
+        flags = ["--cfg", options.cfg] if options.cfg else ["--info", options.info]
+        run_hydra(flags, overrides, options.config_dir, job)
+    elif not options.multirun:
+        job(load_config(overrides, options.config_dir))
     elif read_placement().world_size > 1:
         raise UserError("--multirun gives each run one process. Start it without torchrun or srun.")
     else:
-        run_hydra(["--multirun"], overrides, folder, plan if options.plan else train)
+        run_hydra(["--multirun"], overrides, options.config_dir, job)
+
+
+# These two import PyTorch only when they are called, so that the settings are checked without it.
 
 
 def train(config: Config) -> None:
-    """A job of a sweep, which a launcher may run in a new process."""
+    """Train one run. A sweep's launcher may call this in a new process, which has no log yet."""
     from cpns.engine.runs.train import start_run
+    from cpns.engine.runtime.process import preserve_global_state
 
     start_log()
-    start_run(config)
+    with preserve_global_state():
+        start_run(config)
 
 
 def plan(config: Config) -> None:
+    """Print a run's stages, and what they are expected to cost."""
+    from cpns.engine.analysis.table import format_table
     from cpns.engine.runs.plan import estimate_run
     from cpns.engine.training.progress import duration
 
     estimate = estimate_run(config)
-    lines, steps, seconds = (
-        ["Task  Classes  Stage            Images       Steps  Time"],
-        0,
-        estimate.start_seconds,
-    )
+    if not is_main():
+        return
+    rows, steps, seconds = [], 0, estimate.start_seconds
     for task, stages, besides in estimate.tasks:
-        start = f"{task.index + 1:>4}  {task.num_seen:>7,}"
+        start = [str(task.index + 1), f"{task.num_seen:,}"]
         for stage, taken in stages:
-            lines.append(
-                f"{start}  {stage.name:<12} {stage.images:>10,} {stage.steps:>11,}  {duration(taken)}"
-            )
+            rows.append([*start, stage.name, f"{stage.images:,}", f"{stage.steps:,}", duration(taken)])
             steps, seconds = steps + stage.steps, seconds + taken
-        lines.append(f"{start}  {'herding and scoring':<35}  {duration(besides)}")
+        rows.append([*start, "herding and scoring", "", "", duration(besides)])
         seconds += besides
-    memory = f"{estimate.peak_bytes / 1e9:.1f} GB of memory"
+    print(format_table(["Task", "Classes", "Stage", "Images", "Steps", "Time"], rows, align="rrlrrl"))
     if estimate.flops:
         parts: Counter[str] = Counter()
         for counted in estimate.flops.values():
             parts.update(counted.parts)
         shares = ", ".join(f"{name} {flops / 1e15:.4g}" for name, flops in parts.items() if flops)
         solving = ", and the solving besides" if estimate.solves else ""
-        lines.append(f"{parts.total() / 1e15:.4g} PFLOP ({shares}){solving}.")
-    if is_main():
-        print(
-            *lines,
-            f"{steps:,} steps in about {duration(seconds)}, with {memory} ({estimate.device}).",
-            sep="\n",
-        )
+        print(f"{parts.total() / 1e15:.4g} PFLOP ({shares}){solving}.")
+    memory = f"{estimate.peak_bytes / 1e9:.1f} GB of memory"
+    print(f"{steps:,} steps in about {duration(seconds)}, with {memory} ({estimate.device}).")

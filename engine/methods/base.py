@@ -96,8 +96,9 @@ class Recipe:
 
 
 class Method(nn.Module, ABC):
-    """All that must outlive a task is a submodule, a parameter or a buffer.
+    """Says how a model grows with each task, and which stages train it.
 
+    All that must outlive a task is a submodule, a parameter or a buffer.
     A checkpoint is restored by calling `grow` and `finish` for each finished task, with no training between
     them, and then loading the weights. So neither may need data; `Stage.prepare` has it.
     """
@@ -123,20 +124,22 @@ class Method(nn.Module, ABC):
         """Make the task's new modules. The engine seeds PyTorch before, and places them after."""
 
     @abstractmethod
-    def stages(self, task: Task) -> list[Stage]: ...
+    def stages(self, task: Task) -> list[Stage]:
+        """Return the task's stages, in the order in which they train."""
 
     def fit(self, learnt: Labelled, held_out: Labelled) -> dict[str, float]:
         """With `keeps_features`, after the stages: solve for the classes so far. Returns what it chose."""
         return {}
 
     def finish(self, task: Task) -> None:
-        """Runs after the last stage, before herding and evaluation."""
+        """End the task. It runs after the last stage, before herding and evaluation."""
 
     @abstractmethod
-    def classifier(self) -> Classifier: ...
+    def classifier(self) -> Classifier:
+        """Return the model that predicts, and whose features choose the exemplars."""
 
     def other_classifiers(self) -> dict[str, Classifier]:
-        """Further models to score after each task. Each gets a field of its name in the results."""
+        """Return further models to score after each task. Each gets a field of its name in the results."""
         return {}
 
 
@@ -152,4 +155,4 @@ class Expanding(Method):
 
     @abstractmethod
     def new_feature_head(self, task: Task) -> tuple[nn.Linear, int]:
-        """After the first task: the head that reads only the new features, and its first new-class output."""
+        """Return the head that reads only the new features, and its first output for a new class."""

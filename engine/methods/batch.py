@@ -32,7 +32,7 @@ class Batch:
         run_trained: Callable[[Sequence[nn.Module], Tensor], list[Tensor]],
         await_fixed: Callable[[], tuple[list[Tensor], list[Tensor]]],
     ) -> None:
-        """`image_labels` has one label for each image of the *global* batch."""
+        """Wrap this rank's `images`. `image_labels` has one label for each image of the *global* batch."""
         self._ranks, self._run_trained, self._await_fixed = ranks, run_trained, await_fixed
         self._global_images = len(image_labels)
         self._local = rank_slice(self._global_images, ranks.rank, ranks.world_size)
@@ -44,7 +44,7 @@ class Batch:
         self.kernels = kernels
 
     def maps(self, *extractors: nn.Module) -> list[Tensor]:
-        """The last feature maps of extractors that are being trained."""
+        """Run extractors that are being trained, and return their last feature maps."""
         return self._run_trained(extractors, self.images)
 
     def features(self, extractor: nn.Module) -> Tensor:
@@ -78,7 +78,7 @@ class Batch:
         return per_row.sum() * (self._ranks.world_size / len(self.all_labels))
 
     def mean_over_new(self, per_row: Tensor) -> Tensor:
-        """0 when the global batch has no row of a new class."""
+        """Return the mean over the rows of new classes, or 0 if the global batch has none."""
         return _masked_mean(per_row, self.is_new, self.new_count)
 
     def mean_over_old(self, per_row: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ class Batch:
         return _masked_mean(per_row, ~self.is_new, count)
 
     def classification(self, logits: Tensor) -> Tensor:
-        """The main head's cross-entropy, with the class prior added if `train.rebalance` asks for it."""
+        """Return the main head's cross-entropy, with the class prior if `train.rebalance` asks for it."""
         return self.cross_entropy(
             logits if self._log_prior is None else logits + self._log_prior, self.labels
         )
@@ -95,11 +95,11 @@ class Batch:
         return self.mean(F.cross_entropy(logits, labels, reduction="none"))
 
     def all_reduce_mean(self, term: Tensor) -> Tensor:
-        """A term's value for the global batch, without gradient: for decisions that all ranks must share."""
+        """Return a term's value for the global batch, without gradient, so that all ranks decide alike."""
         return self._ranks.sum_(term.detach().clone()) / self._ranks.world_size
 
     def gather(self, rows: Tensor) -> Tensor:
-        """All ranks' rows [R, d] in the order of `all_labels`. A row's gradient returns to its owner."""
+        """Return all ranks' rows [R, d] in the order of `all_labels`. A row's gradient goes to its rank."""
         if self._ranks.world_size == 1:
             return rows
         # A sum of zero-padded parts, since all_gather needs parts of one size.

@@ -1,4 +1,4 @@
-"""From the settings to a method, whose initial weights follow from the seed and the task."""
+"""Builds a method from the settings. Its initial weights follow from the seed and the task."""
 
 from dataclasses import dataclass, fields
 from typing import Any
@@ -16,7 +16,7 @@ from cpns.pipelines.scenario import Task
 
 
 def seed_weights(seed: int, *position: int) -> None:
-    """Modules are drawn on the CPU from this seed, so they start alike on every rank and device."""
+    """Seed the CPU's generator, from which modules are drawn, so they start alike on every rank."""
     torch.default_generator.manual_seed(int(generator(seed, Stream.WEIGHTS, *position).integers(2**63)))
 
 

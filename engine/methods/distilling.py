@@ -22,7 +22,7 @@ class Distilling(SingleBackbone):
 
 
 class LwfReplay(Distilling):
-    """iCaRL's training, read out by the head."""
+    """Trains as iCaRL does, and predicts with the head."""
 
     Settings = LwfReplaySettings
     settings: LwfReplaySettings

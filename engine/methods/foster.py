@@ -20,7 +20,7 @@ from cpns.pipelines.scenario import Task
 
 
 def class_weights(counts: Tensor, beta: float) -> Tensor:
-    """The inverses of the classes' effective numbers of images, scaled to a mean of 1."""
+    """Return the inverses of the classes' effective numbers of images, scaled to a mean of 1."""
     inverse = (1 - beta) / (1 - beta ** counts.double())
     return inverse / inverse.mean()
 
@@ -113,7 +113,7 @@ class Foster(Expanding):
         return Losses({"compression": batch.mean(soft_cross_entropy(logits / temperature, target))})
 
     def classifier(self) -> Classifier:
-        """The teacher, since the official code's accuracy curve, herding and NME are all the teacher's."""
+        """Return the teacher, since the official code's accuracy curve, herding and NME all use it."""
         return Classifier(self.extractors, self.head)
 
     def other_classifiers(self) -> dict[str, Classifier]:

@@ -9,7 +9,7 @@ from cpns.engine.models.numerics import l2_normalize, upcast
 
 
 def info_nce(batch: Batch, queries: Tensor, keys: Tensor, temperature: float) -> Tensor:
-    """Each row must pick its image's other view among the keys of the global batch, its own key left out."""
+    """Return the InfoNCE loss: each row must pick its image's other view among the global batch's keys."""
     keys = batch.gather(l2_normalize(keys))
     similarity = upcast(l2_normalize(queries) @ keys.T) / temperature  # [own rows, all rows]
     other_view = (batch.positions + len(keys) // 2) % len(keys)
@@ -17,12 +17,12 @@ def info_nce(batch: Batch, queries: Tensor, keys: Tensor, temperature: float) ->
 
 
 def distillation(logits: Tensor, teacher_logits: Tensor, temperature: float) -> Tensor:
-    """KL(σ(teacher / τ) ‖ σ(logits / τ)) for each row, with no τ² factor and no gradient to the teacher."""
+    """Return KL(σ(teacher / τ) ‖ σ(logits / τ)) by row, with no τ² factor and no gradient to the teacher."""
     student = (upcast(logits) / temperature).log_softmax(1)
     teacher = (upcast(teacher_logits.detach()) / temperature).log_softmax(1)
     return F.kl_div(student, teacher, reduction="none", log_target=True).sum(1)
 
 
 def soft_cross_entropy(logits: Tensor, target_logits: Tensor) -> Tensor:
-    """−Σ σ(target) · log σ(logits) for each row, with no gradient to the target."""
+    """Return −Σ σ(target) · log σ(logits) for each row, with no gradient to the target."""
     return F.cross_entropy(upcast(logits), upcast(target_logits.detach()).softmax(1), reduction="none")

@@ -15,7 +15,7 @@ from cpns.pipelines.scenario import Task
 
 
 class CosineHead(nn.Module):
-    """The old classes' rows are a buffer, so neither gradients nor weight decay reach them."""
+    """Scores by scaled cosine. The old classes' rows are a buffer, out of reach of the optimiser."""
 
     old: Tensor
 
@@ -56,7 +56,7 @@ class Lucir(SingleBackbone):
         return CosineHead(self.head.rows(), task.num_new, self.head.scale)
 
     def prepare(self, task: Task, data: TaskData) -> None:
-        """Imprinting: a new row points along its class's mean direction, and is as long as the old rows."""
+        """Imprint each new row: it points along its class's mean, and is as long as the old rows."""
         if task.index:
             unit = l2_normalize(self.neck(data.new_features(self.extractor)))
             means = [unit[data.new_labels == label].mean(0) for label in range(task.num_old, task.num_seen)]

@@ -1,4 +1,4 @@
-"""A stage's loss on a made-up batch, outside any run: to compare two methods, or one with itself."""
+"""Computes a stage's loss on a synthetic batch, to compare two methods, or one with itself."""
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ def trained_modules(stage: Stage) -> nn.ModuleList:
 
 
 def synthetic_batch(stage: Stage, task: Task, size: int, keeps_old: bool) -> tuple[Tensor, Tensor]:
-    """Images [views, images, 3, size, size] in float64, and labels of which the old classes' come first."""
+    """Return images [views, images, 3, size, size] in float64, and labels with the old classes first."""
     random = torch.Generator().manual_seed(task.index)
     old = 3 if task.num_old and (stage.data == "seen" or (keeps_old and stage.data != "new")) else 0
     labels = [*(row % task.num_old for row in range(old))]
@@ -28,11 +28,11 @@ def synthetic_batch(stage: Stage, task: Task, size: int, keeps_old: bool) -> tup
 
 
 def stage_losses(stage: Stage, task: Task, images: Tensor, labels: Tensor, ranks: Ranks = ALONE) -> Losses:
-    own = images[:, rank_slice(len(labels), ranks.rank, ranks.world_size)].flatten(0, 1)
+    local = images[:, rank_slice(len(labels), ranks.rank, ranks.world_size)].flatten(0, 1)
     with torch.no_grad():
-        frozen, teachers = ([pool(each(own)) for each in fixed] for fixed in (stage.frozen, stage.teachers))
+        frozen, teachers = ([pool(each(local)) for each in fixed] for fixed in (stage.frozen, stage.teachers))
     batch = Batch(
-        own,
+        local,
         labels,
         num_old=task.num_old,
         log_prior=None,
@@ -45,7 +45,7 @@ def stage_losses(stage: Stage, task: Task, images: Tensor, labels: Tensor, ranks
 
 
 def agree(first: Tensor | None, second: Tensor | None) -> bool:
-    """Up to the rounding of float64. None stands for a gradient that was never taken."""
+    """Return whether two tensors are equal up to float64's rounding. None is a gradient never taken."""
     if first is None or second is None:
         return first is second
     return first.shape == second.shape and torch.allclose(first.double(), second.double(), 1e-8, 1e-11, True)

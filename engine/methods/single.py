@@ -15,7 +15,7 @@ from cpns.pipelines.scenario import Task
 
 
 class SingleBackbone(Method):
-    """After the first task, `teacher` is the model as it ended the task before."""
+    """Trains one extractor throughout. After the first task, `teacher` is the model of the task before."""
 
     head: nn.Module
     needs_teacher = True
@@ -35,11 +35,11 @@ class SingleBackbone(Method):
         return inherit(head, self.head) if task.index else head  # type: ignore[arg-type]
 
     def trained_head(self) -> nn.Module:
-        """The part of the head that learns along with the extractor."""
+        """Return the part of the head that learns along with the extractor."""
         return self.head
 
     def prepare(self, task: Task, data: TaskData) -> None:
-        """Runs before the task's first step."""
+        """Initialise weights from the task's data, before its first step."""
 
     def stages(self, task: Task) -> list[Stage]:
         schedule = self.recipe.schedule(task)
@@ -63,14 +63,14 @@ class SingleBackbone(Method):
 
     @abstractmethod
     def add_forgetting_losses(self, task: Task, batch: Batch, losses: Losses) -> None:
-        """After the first task: add to `losses` what keeps the old classes."""
+        """Add to `losses` the terms that preserve the old classes. The first task does not call it."""
 
     def classifier(self) -> Classifier:
         return Classifier([self.extractor], self.head, self.neck)
 
 
 class Finetune(SingleBackbone):
-    """The floor: no memory and no teacher."""
+    """Fine-tunes with no exemplars and no teacher, which gives the lower bound."""
 
     keeps_exemplars = needs_teacher = False
 
@@ -79,7 +79,7 @@ class Finetune(SingleBackbone):
 
 
 class Joint(Finetune):
-    """The bound: for each task, a new network learns all the images so far, on the first task's schedule."""
+    """Gives the upper bound: for each task, a new network learns all the images so far."""
 
     def grow(self, task: Task) -> None:
         if task.index:

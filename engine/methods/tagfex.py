@@ -93,7 +93,7 @@ class TagFex(Der):
         return losses
 
     def _add_transfer(self, losses: Losses, task: Task, batch: Batch, merge_logits: Tensor) -> None:
-        """The merged features teach the main head, in the steps where they classify better than it does."""
+        """Add the terms by which the merged features teach the main head, whenever they classify better."""
         assert losses.logits is not None
         new_labels = (batch.labels - task.num_old).clamp(min=0)  # old rows are masked out of the means
         merge = batch.mean_over_new(F.cross_entropy(merge_logits, new_labels, reduction="none"))

@@ -17,7 +17,7 @@ from cpns.pipelines.scenario import Task
 
 
 class Debias(nn.Module):
-    """h = f + W_f·f + W_d·Σ_j π_j d_j, where π is attention over the task vectors d_j times a prior."""
+    """Computes h = f + W_f·f + W_d·Σ_j π_j d_j, for π the attention over task vectors d_j times a prior."""
 
     dictionary: Tensor
     prior: Tensor

@@ -38,8 +38,8 @@ class Cpns(Plugin):
         if self.settings.intra:
             with_intra = replace(host, loss=partial(self._losses, task, host, inter=False))
         if task.index == 0:
-            own_head = [Group([self.first_head], host.groups[0].schedule)] if self.settings.intra else []
-            return [replace(with_intra, groups=[*host.groups, *own_head]), *afterwards]
+            extra_head = [Group([self.first_head], host.groups[0].schedule)] if self.settings.intra else []
+            return [replace(with_intra, groups=[*host.groups, *extra_head]), *afterwards]
 
         stages = []
         if self.settings.staged:

@@ -12,8 +12,9 @@ from cpns.pipelines.scenario import Task
 
 
 def decorrelation(unit_features: Tensor, labels: Tensor) -> Tensor:
-    """Σ_c Σ_{j≠k} (Z_cᵀZ_c)²_jk / (d(d − 1) Σ_c n_c), for Z_c the standardised rows of a class with n_c > 1.
+    """Return the squared correlations between the coordinates of each class's features, averaged.
 
+    That is Σ_c Σ_{j≠k} (Z_cᵀZ_c)²_jk / (d(d − 1) Σ_c n_c), for Z_c the standardised rows of class c, n_c > 1.
     A product with `same` sums over a row's own class, so all classes are done at once in static shapes.
     A class of one row centres to 0 and drops out by itself.
     """

@@ -13,13 +13,13 @@ from cpns.pipelines.scenario import Task
 
 
 def _subspace(unit_features: Tensor) -> Tensor:
-    """[B, d] to an orthonormal basis [d, min(B, d) − 2] of their leading directions."""
+    """Return an orthonormal basis [d, min(B, d) − 2] of the leading directions of rows [B, d]."""
     centred = unit_features - unit_features.mean(1, keepdim=True)
     return torch.linalg.svd(centred.T, full_matrices=False).U[:, :-2]
 
 
 def geodesic_kernel(teacher: Tensor, student: Tensor) -> Tensor:
-    """G = ∫₀¹ Φ(ν)Φ(ν)ᵀ dν, [d, d], where Φ turns from the teacher's subspace into the student's.
+    """Return G = ∫₀¹ Φ(ν)Φ(ν)ᵀ dν, [d, d], where Φ turns from the teacher's subspace into the student's.
 
     Column k of Φ is p·cos νθ + r·sin νθ, for the k-th principal angle θ. Integrating cos², cos·sin and sin²
     gives the three coefficients below.

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from cpns.configs.compose import by_key, require_outside
+from cpns.configs.compose import require_outside
 from cpns.configs.errors import UserError
+from cpns.configs.overrides import split_overrides
 from cpns.configs.schema import Config, ScenarioSettings
 from cpns.configs.stored import restore_config
 from cpns.engine.closed_form.comparison import compare_by_class
@@ -63,7 +64,7 @@ def extension_config(
     checkpoint = finished_checkpoint(source)
     config = restore_config(checkpoint["config"], [*afresh, *overrides])
     if not config.data.is_user_data:  # a benchmark has shown the model neither kind of picture
-        given = by_key(overrides)
+        given = split_overrides(overrides)
         config.data.transparency = config.data.transparency if "data.transparency" in given else "auto"
         config.data.bit_depth = config.data.bit_depth if "data.bit_depth" in given else None
     if config.method.name == "joint":
@@ -71,7 +72,7 @@ def extension_config(
     config.data._target_, config.data.options = None, {}
     config.data.dataset, config.data.validation, config.run.dir = "folder", 0.0, str(out.expanduser())
     config.data.root, config.run.source = (str(path.expanduser().absolute()) for path in (data, source))
-    increment = config.scenario.increment if "scenario.increment" in by_key(overrides) else None
+    increment = config.scenario.increment if "scenario.increment" in split_overrides(overrides) else None
     config.scenario = ScenarioSettings(
         increment=increment, order="native", order_seed=config.scenario.order_seed
     )

@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from difflib import get_close_matches
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 
 from cpns.configs.compose import require_outside
-from cpns.configs.errors import UserError
+from cpns.configs.errors import UserError, did_you_mean
 from cpns.configs.schema import Config, ScenarioSettings
 from cpns.configs.stored import restore_config
 from cpns.engine.closed_form.comparison import compare_by_class
@@ -78,8 +77,8 @@ def _new_classes(
     known = list(map(nfc, classes))
     gone, renamed = set(map(nfc, remove)), {nfc(old): nfc(new) for old, new in rename.items()}
     for name in sorted({*gone, *renamed} - {*known}):
-        examples = name_list(list(map(repr, get_close_matches(name, known) or known)))
-        raise UserError(f"The run has no class {name!r}. It has {examples}.")
+        hint = did_you_mean(name, known) or f" It has {name_list(list(map(repr, known)))}."
+        raise UserError(f"The run has no class {name!r}.{hint}")
     for name in gone & renamed.keys():
         raise UserError(f"{name!r} cannot be both removed and renamed.")
     kept = [label for label, name in enumerate(known) if name not in gone]

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpns.configs.compose import by_key
 from cpns.configs.errors import UserError
+from cpns.configs.overrides import split_overrides
 from cpns.configs.schema import Config
 from cpns.configs.stored import restore_config
 from cpns.engine.closed_form.store import FeatureStore
@@ -45,7 +45,7 @@ _AFRESH |= {"runtime.kernels": "auto", "runtime.optimizer": "fused", "runtime.sy
 def evaluate(
     run: Path, data: Path | None, task: int | None, rule: str | None, settings: Sequence[str]
 ) -> dict[str, Any]:
-    for key in (key for key in by_key(settings) if not key.startswith(_CHANGEABLE)):
+    for key in (key for key in split_overrides(settings) if not key.startswith(_CHANGEABLE)):
         raise UserError(f"cpns eval cannot set {key}. It can set {', '.join(_CHANGEABLE)}.")
     checkpoint = finished_checkpoint(run, task)
     afresh = [f"{key}={value}" for key, value in _AFRESH.items()]

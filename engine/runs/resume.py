@@ -5,9 +5,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from cpns.configs.compose import by_key
 from cpns.configs.errors import UserError
 from cpns.configs.fields import Role, flatten
+from cpns.configs.overrides import split_overrides
 from cpns.configs.schema import keys_where
 from cpns.configs.stored import restore_config
 from cpns.engine.runs.add import extend
@@ -22,7 +22,9 @@ def resume_run(folder: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     stored = record.read_config()
     config = restore_config(stored, overrides)
     then, now = (flatten(asdict(each)) for each in (restore_config(stored), config))
-    for key in (key for key in by_key(overrides).keys() - may_change if then.get(key) != now.get(key)):
+    for key in (
+        key for key in split_overrides(overrides).keys() - may_change if then.get(key) != now.get(key)
+    ):
         raise UserError(
             f"{key} cannot change inside a run. These can: runtime, runtime.*, "
             f"{', '.join(sorted(key for key in may_change if '.' in key and not key.startswith('runtime')))}."

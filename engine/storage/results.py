@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from cpns.configs.methods import ENTRIES
+from cpns.configs.published import matching_preset
 from cpns.configs.schema import learning_settings
 from cpns.engine.evaluation.metrics import summarise
 from cpns.engine.runtime.clock import PARTS
@@ -53,6 +54,7 @@ def results_from(checkpoint: Checkpoint, rule: str, finished: bool) -> dict[str,
         "task_seconds": [record["seconds"] for record in history],
         "runtime": checkpoint["runtime"],
         "recipe": settings,
+        "preset": matching_preset(settings) if finished else None,
     }
 
 

@@ -16,7 +16,7 @@ import yaml
 from filelock import Timeout
 
 from cpns.configs.errors import UserError
-from cpns.configs.schema import Config, for_the_record
+from cpns.configs.schema import Config, effective_config
 from cpns.engine.storage.checkpoint import Checkpoint, read_checkpoint
 from cpns.engine.storage.names import CHECKPOINTS, CONFIG, KEPT_IMAGES, LOCK, RESULTS, TASKS
 from cpns.pipelines.locking import locked
@@ -65,7 +65,7 @@ class RunFolder:
     def write_config(self, config: Config) -> None:
         with atomic_write(self.path / CONFIG) as file:
             yaml.safe_dump(
-                for_the_record(config), file, encoding="utf-8", allow_unicode=True, sort_keys=False
+                effective_config(config), file, encoding="utf-8", allow_unicode=True, sort_keys=False
             )
 
     def read_config(self) -> dict[str, Any]:

@@ -4,12 +4,15 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import asdict
 
+import hydra
 import pytest
 import yaml
 
 from cpns.configs.compose import load_config
 from cpns.configs.errors import UserError
+from cpns.configs.stored import restore_config
 from cpns.engine import cli
 from support import ON_CPU, ROOT, SMALLEST, TINY, results_of
 
@@ -77,6 +80,7 @@ def test_a_launcher_runs_ones_own_preset_in_other_processes(tmp_path):
         (["seed=range(2)", "method=der,icarl"], "does not go with method=icarl"),
         (["plugin=none,cnps"], "Did you mean cpns"),
         (["sede=1,2"], "Did you mean seed"),
+        (["seed=[1"], "Cannot read"),
         (["seed=1,2", "run.dir=one"], "would share a folder"),
         (["seed=1,2", "hydra/launcher=slurn"], "Choose from basic"),
     ],
@@ -103,7 +107,7 @@ def test_ones_own_preset_changes_only_what_it_names(tmp_path, ours, header):
         ("mien", "defaults: [demo]", "Did you mean mien"),
         ("demo", "seed: 2", "name of one of our presets"),
         ("mine", "defaults: [dmeo]", "Did you mean demo"),
-        ("mine", "trian: {batch_size: 2}", "trian"),
+        ("mine", "trian: {batch_size: 2}", "'trian' in the preset.*Did you mean train"),
         ("mine", "train: {batch_size: 0}", "above 0"),
         ("mine", "train: {batch_size: 2", "not valid YAML"),
     ],
@@ -115,39 +119,40 @@ def test_a_mistake_in_ones_own_preset_is_named(tmp_path, name, text, message):
 
 @pytest.mark.slow
 def test_the_settings_and_their_sources_are_printed(capsys):
-    printed = []
     command = ["train", "+exp=cifar100_foster", "split=50-10"]
-    for flags in (["--config"], ["--cfg", "job"]):
-        assert cli.main([*command, *flags]) == 0
-        printed.append(capsys.readouterr().out)
+    assert cli.main([*command, "--cfg", "job"]) == 0
     sources = subprocess.check_output(
         [sys.executable, "-m", "cpns.engine.cli", *command, "--info", "defaults"], text=True
     )
-    assert printed[0] == printed[1] and yaml.safe_load(printed[0])["memory"]["per_class"] == 20
+    assert yaml.safe_load(capsys.readouterr().out)["memory"]["per_class"] == 20
     assert "changes/published/foster_memory/foster_50-10" in sources
 
 
 NEW_METHOD = """
-from dataclasses import dataclass
-
-from cpns.configs.fields import POSITIVE, setting
+from cpns.configs.methods import WiderSettings
 from cpns.engine.methods.der import Der
 
 
 class Wider(Der):
-    name = "wider"
+    Settings = WiderSettings
+"""
+NEW_ENTRY = """
+@dataclass
+class WiderSettings(MethodSettings):
+    factor: int = setting(2, POSITIVE)
 
-    @dataclass
-    class Settings(Der.Settings):
-        factor: int = setting(2, POSITIVE)
+
+METHODS["wider"] = Entry("wider.Wider", WiderSettings, plugins=("cpns",))
 """
 
 
 @pytest.mark.slow
-def test_a_new_method_is_one_file(tmp_path):
+def test_a_new_method_is_one_file_and_one_entry(tmp_path):
     for part in ("configs", "engine", "kernels", "pipelines"):
         shutil.copytree(ROOT / part, tmp_path / "copy/cpns" / part)
     (tmp_path / "copy/cpns/engine/methods/wider.py").write_text(NEW_METHOD)
+    with (tmp_path / "copy/cpns/configs/methods.py").open("a") as file:
+        file.write(NEW_ENTRY)
 
     def train(*arguments):
         command = [sys.executable, "-m", "cpns.engine.train", *arguments]
@@ -158,3 +163,27 @@ def test_a_new_method_is_one_file(tmp_path):
     assert "method.factor is 0" in train("+exp=cifar100_wider_cpns", "method.factor=0").stderr
     assert train(*SHORT, "method=wider", "method.factor=3", "run.dir=run").returncode == 0
     assert results_of("run")["recipe"].items() >= {"method.factor": 3, "plugin.name": "cpns"}.items()
+
+
+def test_a_program_keeps_the_hydra_that_it_has_initialised(tmp_path):
+    (tmp_path / "app.yaml").write_text("colour: red")
+    with hydra.initialize_config_dir(str(tmp_path), version_base="1.3"):
+        config = load_config(["+exp=demo"])
+        assert restore_config(asdict(config), ["eval.batch_size=7"]).eval.batch_size == 7
+        assert hydra.compose("app") == {"colour": "red"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [
+        ("--version", 0),
+        ("train --help", 0),
+        ("train +exp=imagenet1k_tagfex_cpns --cfg job", 0),
+        ("train +exp=demo train.batchsize=8", 1),
+        ("train +exp=demo --plan method=lucir", 1),
+    ],
+)
+def test_help_and_the_settings_need_no_pytorch(arguments, status):
+    program = "import sys; sys.modules['torch'] = None; from cpns.engine.cli import main; sys.exit(main())"
+    done = subprocess.run([sys.executable, "-c", program, *arguments.split()], capture_output=True, text=True)
+    assert done.returncode == status and "Traceback" not in done.stderr, done.stderr

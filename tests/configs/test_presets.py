@@ -108,13 +108,6 @@ def test_naming_a_method_equals_naming_its_preset_and_leaves_a_reduced_protocol_
             assert getattr(config, part) == getattr(small, part)
 
 
-def test_our_recipe_keeps_the_benchmark_and_the_model_of_ders():
-    ours, published = load_config(["+exp=cifar100_best"]), preset("cifar100", "der")
-    for part in ("data", "scenario", "memory", "model", "method"):
-        assert getattr(ours, part) == getattr(published, part)
-    assert (ours.train.rebalance, ours.bank.views) == ("prior", 4)
-
-
 @pytest.mark.parametrize("plugin", ["none", "cpns"])
 def test_the_fitted_proxy_is_the_small_one_on_fewer_images_for_longer(plugin):
     changes = "data.validation=0.8 memory.total=400 train.epoch_scale=5 train.min_tail=64"

@@ -1,12 +1,21 @@
-from dataclasses import asdict
+import sys
+from dataclasses import asdict, dataclass
+from pkgutil import resolve_name
+from types import SimpleNamespace
 
 import pytest
 
 from cpns.configs.compose import load_config
 from cpns.configs.errors import UserError
+from cpns.configs.fields import POSITIVE, one_of, setting
+from cpns.configs.methods import ENTRIES, CpnsSettings, default_settings
+from cpns.configs.published import matching_preset
 from cpns.configs.schema import learning_settings
+from cpns.configs.stored import restore_config
 from cpns.engine import cli
 from cpns.engine.methods.build import make_method
+from cpns.engine.methods.lucir import Lucir
+from cpns.kernels.cpns.reference import DISTANCES, SURROGATES
 from support import ON_CPU, TINY
 
 
@@ -53,7 +62,7 @@ def test_paths_need_no_quoting(path):
     ("override", "message"),
     [
         ("train.batchsize=8", "Did you mean train.batch_size"),
-        ("+train.batchsize=8", "batchsize"),
+        ("+train.batchsize=8", "Did you mean train.batch_size"),
         ("+trian.batch_size=8", "trian"),
         ("plugin.lamda=1", "Did you mean plugin.lam"),
         ("+plugin.lamda=1", "lamda"),
@@ -108,3 +117,66 @@ def test_the_command_refuses_in_a_few_lines_and_leaves_nothing(
     assert message in error
     assert len(error.splitlines()) <= 3
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        *("train.first.lr=1e-3", "train.first.milestones=[1, 2]", "runtime.compile=false", "eval.every=null"),
+        *(
+            "data.root=/my photos/été,[x]=1",
+            "run.name='a b'",
+            "run.name=007",
+            "train.later.lr=${train.first.lr}",
+        ),
+    ],
+)
+def test_a_stored_run_reads_a_setting_as_a_new_one_does(override):
+    stored = asdict(load_config(["+exp=demo", "run.dir=x", "eval.every=2"]))
+    assert restore_config(stored, [override]) == load_config(
+        ["+exp=demo", "run.dir=x", "eval.every=2", override]
+    )
+
+
+@pytest.mark.parametrize("group", ENTRIES)
+def test_each_entry_describes_its_class(group):
+    for name, entry in ENTRIES[group].items():
+        kind = resolve_name(default_settings(group)[name]._target_)
+        assert kind.Settings is entry.settings, name
+        assert kind.keeps_exemplars == ("memory" not in entry.ignores), name
+        for plugin in entry.plugins:
+            assert issubclass(kind, resolve_name(default_settings("plugin")[plugin]._target_).host_type)
+
+
+def test_the_choices_of_cpns_are_those_that_the_loss_has():
+    rules = {key: traits.rules for key, _, traits in CpnsSettings().walk()}
+    assert rules["distance"][0].wanted == one_of(*DISTANCES).wanted
+    assert rules["surrogate"][0].wanted == one_of(*SURROGATES).wanted
+
+
+class Wider(Lucir):
+    @dataclass
+    class Settings(Lucir.Settings):
+        factor: int = setting(2, POSITIVE)
+
+
+def test_a_class_from_outside_can_nest_its_settings(monkeypatch):
+    monkeypatch.setitem(sys.modules, "lab", SimpleNamespace(Wider=Wider))
+    custom = ("plugin=none", "method=custom", "method._target_=lab:Wider", "+method.options.factor=3")
+    settings = make_method(load_config(["+exp=demo", *custom])).settings
+    assert (settings.factor, settings.margin) == (3, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "preset"),
+    [
+        ("cifar100_der seed=4 runtime=plain", "cifar100_der split=10-10"),
+        ("imagenet1k_der method=lucir split=500-20", "imagenet1k_lucir split=500-20"),
+        ("cifar100_simplecil", "cifar100_simplecil"),
+        ("cifar100_der train.later.lr=0.2", None),
+        ("imagenet100_der scenario.base=50", None),  # the published split has another stem
+        ("demo", None),
+    ],
+)
+def test_settings_are_matched_with_the_published_preset_that_they_equal(arguments, preset):
+    assert matching_preset(learning_settings(asdict(load_config(f"+exp={arguments}".split())))) == preset

@@ -1,10 +1,5 @@
-"""The papers' settings, and the figures published for them.
+"""Finds the published figures that belong beside a run."""
 
-Composing a preset imports its method, and so PyTorch. A report therefore reads the presets from a record,
-`presets.json`, which a test keeps true. Each entry there holds what differs from `cifar100_der`.
-"""
-
-import json
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
@@ -12,7 +7,9 @@ from typing import Any
 
 import yaml
 
-from cpns.configs.schema import AS_RELEASED
+from cpns.configs.datasets import DATASETS
+from cpns.configs.presets import PUBLISHED, published_name
+from cpns.configs.published import equals_preset, preset_settings
 from cpns.engine.analysis.report.runs import Run
 
 FOLDER = files("cpns.engine.analysis.report")
@@ -26,7 +23,7 @@ class Published:
 
 @dataclass(frozen=True)
 class Peer:
-    """A published result, with the arithmetic of our preset of its recipe."""
+    """A published result, with the arithmetic of our preset for it."""
 
     settings: dict[str, Any]
     figures: dict[str, float]
@@ -53,39 +50,29 @@ def peers_of(run: Run) -> list[Peer]:
 
 
 def _has_every_class(run: Run) -> bool:
-    classes = published_table()["classes"].get(run.settings["data.dataset"])
-    return run.results["finished"] and len(run.results["classes"]) == classes
+    official = getattr(DATASETS.get(run.settings["data.dataset"]), "official", None)
+    return bool(official and run.results["finished"] and len(run.results["classes"]) == official.classes)
 
 
 def published_for(run: Run) -> Published | None:
-    """Only for a run that has followed a paper's recipe in all but the seed, up to the last class."""
+    """Return the figures for a run that has a paper's settings in all but the seed, and every class."""
     if not _has_every_class(run):
         return None
-    dataset = run.settings["data.dataset"]
+    name = _preset_name(run.settings["data.dataset"], run)
     for source in published_table()["sources"]:
         for arguments, figures in source["figures"].items():
-            if arguments.split()[0] != _preset_name(dataset, run):
+            if arguments.split()[0] != name:
                 continue
-            preset = preset_settings(arguments)
-            unsaid = {key: values[0] for key, values in AS_RELEASED.items() if key in preset}
-            if preset | {"seed": run.seed} == preset | unsaid | run.settings:
+            # An older run has no record of its preset, and no run has one of a paper's ablation.
+            if arguments == run.results.get("preset") or equals_preset(run.settings, arguments):
                 return Published(source["credit"], dict(zip(source["fields"], figures, strict=True)))
     return None
 
 
 def default_settings(run: Run) -> dict[str, Any]:
-    """What the run's method and plug-in have when nothing is overridden. Empty for a user's own method."""
+    """Return the settings of the published preset of the run's method and plug-in, or none for a user's."""
     names = (_preset_name(dataset, run) for dataset in (run.settings["data.dataset"], "cifar100"))
-    return next((preset_settings(name) for name in names if name in _presets()), {})
-
-
-def preset_settings(arguments: str) -> dict[str, Any]:
-    return _presets()["cifar100_der"] | _presets()[arguments]
-
-
-@cache
-def _presets() -> dict[str, dict[str, Any]]:
-    return json.loads((FOLDER / "presets.json").read_bytes())
+    return next((preset_settings(name) for name in names if name in PUBLISHED), {})
 
 
 @cache
@@ -94,4 +81,4 @@ def published_table() -> dict[str, Any]:
 
 
 def _preset_name(dataset: str, run: Run) -> str:
-    return f"{dataset}_{run.settings['method.name']}_{run.settings['plugin.name']}".removesuffix("_none")
+    return published_name(dataset, run.settings["method.name"], run.settings["plugin.name"])

@@ -1,5 +1,4 @@
 # Published figures, in percent. A key holds the arguments of `cpns train +exp=` that give the figure's recipe.
-classes: {cifar100: 100, imagenet100: 100, imagenet1k: 1000, cub200: 200}
 # Not published: what `cpns train --plan` counts for our preset of the recipe. A test keeps these true.
 pflop:
   cifar100_der split=10-10: 98.74

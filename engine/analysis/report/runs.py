@@ -12,7 +12,7 @@ import yaml
 
 from cpns.configs.errors import UserError
 from cpns.configs.fields import flatten
-from cpns.configs.schema import as_used
+from cpns.configs.schema import effective_settings
 from cpns.engine.analysis.names import short_names
 
 NEWEST_RESULTS_VERSION = 1
@@ -99,7 +99,7 @@ def _read(folder: Path, name: str) -> Run:
     if not file.exists():
         return Run(folder, name, flatten(_parse(folder / "config.yaml", {"seed", "method", "plugin"})), {})
     results = _parse(file, _NEEDED)
-    return Run(folder, name, as_used(results["recipe"]), results)
+    return Run(folder, name, effective_settings(results["recipe"]), results)
 
 
 def _parse(file: Path, needed: set[str]) -> dict[str, Any]:

@@ -77,7 +77,9 @@ def test_figures_hold_the_means_and_keep_names_as_text(write_run, tmp_path):
 def test_arithmetic_is_drawn_for_each_benchmark_beside_its_published_results(write_run, tmp_path):
     runs = tmp_path / "runs"
     for seed, last in ((1, 60), (2, 70)):
-        write_run(runs / f"a{seed}", "cifar100_best", accuracy=[last] * 10, pflop=2, settings={"seed": seed})
+        write_run(
+            runs / f"a{seed}", "cifar100_strong", accuracy=[last] * 10, pflop=2, settings={"seed": seed}
+        )
     write_run(runs / "b", "cifar100_ranpac", accuracy=[88] * 10, pflop=2.2)
     write_run(runs / "c-shorter", pflop=1)
     write_run(runs / "d-of-an-earlier-release", accuracy=[50] * 10)

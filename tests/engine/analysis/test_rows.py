@@ -4,7 +4,7 @@ import pytest
 
 from cpns.configs.datasets import DATASETS
 from cpns.configs.errors import UserError
-from cpns.configs.presets import published_presets
+from cpns.configs.presets import PUBLISHED
 from cpns.engine.analysis.report.notes import cautions, credits
 from cpns.engine.analysis.report.published import published_table
 from cpns.engine.analysis.report.rows import make_rows
@@ -136,7 +136,7 @@ def test_a_published_figure_stands_only_beside_the_papers_whole_recipe(add, tmp_
 def test_every_published_figure_belongs_to_a_preset():
     for source in published_table()["sources"]:
         for preset, *settings in map(str.split, source["figures"]):
-            splits = DATASETS[published_presets()[preset]["dataset"]].splits
+            splits = DATASETS[PUBLISHED[preset][0]].splits
             assert not settings or settings[0].removeprefix("split=") in splits
 
 

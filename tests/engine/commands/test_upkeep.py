@@ -184,7 +184,7 @@ def test_a_renamed_network_keeps_its_tasks_and_can_be_added_to(tmp_path):
     ("arguments", "cause"),
     [
         ("", "Say what to change"),
-        ("--remove cta", "no class 'cta'. It has 'cat'"),
+        ("--remove cta", "no class 'cta'. Did you mean cat"),
         ("--remove ant --remove bee", "at least 2 classes"),
         ("--rename ant", "Write OLD=NEW"),
         ("--rename ant=", "needs a name"),
