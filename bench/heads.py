@@ -13,7 +13,6 @@ from sklearn.metrics import roc_auc_score
 from cpns.configs.methods import default_settings
 from cpns.configs.stored import restore_config
 from cpns.engine.closed_form.store import FeatureStore
-from cpns.engine.evaluation.evaluator import read_in_parts
 from cpns.engine.evaluation.metrics import top_percent
 from cpns.engine.methods.build import make_method
 from cpns.engine.storage.checkpoint import finished_tasks
@@ -37,7 +36,7 @@ def main(run: str) -> None:
             method.fit(so_far.split(held_out=False), held_out)
             solving += time.perf_counter() - started
             model = method.classifier()
-            accuracy.append(top_percent(read_in_parts(model, held_out.features), held_out.labels, 1))
+            accuracy.append(top_percent(*so_far.held_out_logits(method), 1))
             if task.index == len(tasks) - 2:
                 unseen = everyone.labels >= task.num_seen
                 auroc = roc_auc_score(unseen, model.head.rejection_score(everyone.features))

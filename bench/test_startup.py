@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from cpns.engine.storage.fingerprint import match_images
+from cpns.engine.runs.images import match_images
 from cpns.pipelines.datasets.base import load_dataset
 from cpns.pipelines.scan import scan_images
 from cpns.pipelines.scenario import build_scenario, class_order, split_into_tasks

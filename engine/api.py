@@ -12,9 +12,9 @@ from cpns.configs.compose import load_config
 from cpns.configs.errors import UserError
 from cpns.engine.inference import export as exporting
 from cpns.engine.inference.predict import predictions
+from cpns.engine.runs import add as adding
 from cpns.engine.runs import edit as editing
 from cpns.engine.runs import eval as scoring
-from cpns.engine.runs.add import extend, extension_config
 from cpns.engine.runs.check import SMALL_RUN, check_method
 from cpns.engine.runs.resume import resume_run
 from cpns.engine.runs.train import start_run
@@ -30,30 +30,31 @@ def _path(path: _Path) -> Path:
 
 @preserve_global_state()
 def train(*settings: str, config_dir: _Path | None = None) -> dict[str, Any]:
-    """Returns the contents of `results.json`."""
+    """Train a preset, or go on with it. Return the contents of `results.json`."""
     return start_run(load_config(settings, _path(config_dir) if config_dir else None))
 
 
 @preserve_global_state()
 def resume(run: _Path, *settings: str) -> dict[str, Any]:
-    """Returns the contents of `results.json`."""
+    """Go on with the run in a folder. Return the contents of `results.json`."""
     return resume_run(_path(run), settings)
 
 
 @preserve_global_state()
 def add(run: _Path, data: _Path, out: _Path, *settings: str) -> dict[str, Any]:
-    """Returns the contents of the new `results.json`, and under `held_out` each task's test images.
+    """Learn more classes or photos from a finished run. Return the contents of the new `results.json`.
 
+    `held_out` has each task's number of test images.
     For a run on a frozen backbone, `by_class` has each class's `label`, `held_out`, `before` and `after`.
     """
-    return extend(*extension_config(_path(run), _path(data), _path(out), settings))
+    return adding.add(_path(run), _path(data), _path(out), settings)
 
 
 @preserve_global_state()
 def edit(
     run: _Path, out: _Path, *, remove: str | Iterable[str] = (), rename: Mapping[str, str] | None = None
 ) -> dict[str, Any]:
-    """Returns the contents of the new `results.json`, and `by_class` as `add` does."""
+    """Remove or rename classes. Return the new `results.json`, with `by_class` as `add` does."""
     return editing.edit(
         _path(run), _path(out), [remove] if isinstance(remove, str) else [*remove], rename or {}
     )
@@ -63,7 +64,7 @@ def edit(
 def evaluate(
     run: _Path, data: _Path | None = None, *settings: str, task: int | None = None, rule: str | None = None
 ) -> dict[str, Any]:
-    """Returns what `cpns eval --json` prints. Without `data` it scores the run's own test images."""
+    """Score a model on `data`, or on its run's test images. Return what `cpns eval --json` prints."""
     return scoring.evaluate(_path(run), _path(data) if data else None, task, rule, settings)
 
 
@@ -78,7 +79,7 @@ def predict(
     device: str = "auto",
     reject: bool = False,
 ) -> list[dict[str, Any]]:
-    """For each image, what `cpns predict --json` prints. One that cannot be read has `path` and `error`."""
+    """Classify images, as `cpns predict --json` does. One that cannot be read has `path` and `error`."""
     paths = [images] if isinstance(images, str | os.PathLike) else images
     return list(predictions(_path(run), list(map(_path, paths)), task, top, batch_size, device, reject))
 
@@ -87,12 +88,12 @@ def predict(
 def export(
     run: _Path, out: _Path, *, task: int | None = None, self_contained: bool = False
 ) -> dict[str, Any]:
-    """Returns the number of `classes`, and the largest `difference` of the file's outputs from PyTorch's."""
+    """Write an ONNX file. Return its number of `classes`, and its largest `difference` from PyTorch."""
     classes, difference = exporting.export(_path(run), _path(out), task, self_contained)
     return {"classes": classes, "difference": difference}
 
 
 @preserve_global_state()
 def check(*settings: str, config_dir: _Path | None = None) -> list[str]:
-    """What is wrong with the method and the plug-in that the settings name. Empty if nothing is."""
+    """Test the method and the plug-in that the settings name. Return their problems, if they have any."""
     return check_method(load_config([*settings, *SMALL_RUN], _path(config_dir) if config_dir else None))

@@ -22,6 +22,8 @@ from cpns.engine.runtime.choices import resolve_runtime
 from cpns.engine.runtime.ranks import join_ranks
 from cpns.engine.runtime.replay_check import replay_mismatch
 from cpns.engine.training import saver
+from cpns.engine.training.gradient import GradientLearner
+from cpns.engine.training.learner import TrainContext
 from cpns.engine.training.meter import Meter
 from cpns.engine.training.monitor import Monitor
 from cpns.engine.training.step import TrainStep
@@ -56,14 +58,14 @@ def herd_and_evaluate(ranks, folder):
     method.stages = lambda task: []
     monitor = Monitor(config.run, folder, ranks, 0)
     loader = make_loader("resident", config, ranks)
-    learner = Trainer(
-        config, scenario, method, resolve_runtime(config, ranks, lambda: 0), loader, monitor, Mock()
-    )
+    runtime = resolve_runtime(config, ranks, lambda: 0)
+    context = TrainContext(config, scenario, method, runtime, loader, monitor, Mock(), {})
+    trainer = Trainer(context, [GradientLearner])
     for task in scenario.tasks:
-        learner.learn(task)
+        trainer.learn(task)
     monitor.close()
-    scores = [record["scores"] for record in learner.history]
-    return {"scores": scores, "exemplars": [ids.tolist() for ids in learner.memory.exemplars]}
+    scores = [record["scores"] for record in trainer.history]
+    return {"scores": scores, "exemplars": [ids.tolist() for ids in trainer.learners[0].memory.exemplars]}
 
 
 def between_steps(ranks, folder):

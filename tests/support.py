@@ -75,7 +75,8 @@ def same_weights(first, second):
 
 
 def exemplars_of(folder):
-    return [positions.tolist() for positions in checkpoint_of(folder)["memory"]["exemplars"]]
+    memory = checkpoint_of(folder)["memory"]
+    return [positions.tolist() for positions in memory["exemplars"]] if memory else []
 
 
 def assert_same_run(folder, other):

@@ -3,19 +3,19 @@
 import torch
 from torch import Tensor
 
-KEPT_PERCENT = 95
+ACCEPTED_PERCENT = 95
 
 
 def inverse_temperature(scores: Tensor, labels: Tensor) -> float:
-    """The factor t at which softmax(t · scores) has the least cross-entropy, for scores [n, C].
+    """Return the t at which softmax(t · scores) has the least cross-entropy, for scores [n, C].
 
     If every image is right, that would be infinite. So each counts as right (n + 1) times in (n + 2), after
     Platt, and as any other class otherwise. The loss is convex in t, and bisection finds where its slope,
     the mean of E_p[score] − E_target[score], is 0.
     """
     scores, doubt = scores.double(), 1 / (len(labels) + 2)
-    own = scores.gather(1, labels[:, None])[:, 0]
-    target = ((1 - doubt) * own + doubt * (scores.sum(1) - own) / (scores.shape[1] - 1)).mean()
+    correct = scores.gather(1, labels[:, None])[:, 0]
+    target = ((1 - doubt) * correct + doubt * (scores.sum(1) - correct) / (scores.shape[1] - 1)).mean()
     unit = 1 / (float((scores.amax(1) - scores.amin(1)).mean()) or 1)
     low, high = -2.0, 4.0  # powers of ten
     for _ in range(24):
@@ -25,21 +25,21 @@ def inverse_temperature(scores: Tensor, labels: Tensor) -> float:
     return unit * 10**low
 
 
-def keeping_threshold(familiarity: Tensor) -> float:
-    """It keeps at least `KEPT_PERCENT` of these images, and on average of new ones like them.
+def rejection_threshold(familiarity: Tensor) -> float:
+    """Return a threshold that accepts `ACCEPTED_PERCENT` of these images, and on average of new ones.
 
     A new one lies below the kth lowest of n with probability k / (n + 1). With too few for k = 1, Student's
     prediction interval reaches further down, and a single image gives no ground to reject anything.
     """
     values, count = familiarity.sort().values, len(familiarity)
-    rank = (count + 1) * (100 - KEPT_PERCENT) // 100
+    rank = (count + 1) * (100 - ACCEPTED_PERCENT) // 100
     threshold = float(values[max(rank, 1) - 1])
     if count == 1:
         return threshold - 1000
     if not rank:
         from scipy.special import stdtrit
 
-        reach = stdtrit(count - 1, KEPT_PERCENT / 100) * (1 + 1 / count) ** 0.5
+        reach = stdtrit(count - 1, ACCEPTED_PERCENT / 100) * (1 + 1 / count) ** 0.5
         threshold = min(threshold, float(values.mean() - reach * values.std()))
     return threshold - 1e-4  # for another machine's rounding
 

@@ -1,4 +1,4 @@
-"""What `cpns add` or `cpns edit` did to each class of a run that keeps features."""
+"""Compares the accuracy on each class before and after `cpns add` or `cpns edit`."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from cpns.engine.storage.checkpoint import Checkpoint
 def compare_by_class(
     before: Checkpoint, after: Checkpoint, old_label: dict[int, int]
 ) -> list[dict[str, Any]]:
-    """For each class of `after`, the accuracy of both models in percent, on the same held-out images.
+    """Return both models' accuracy in percent on each class of `after`, on the same held-out images.
 
     `old_label` maps the classes that `before` has too. An accuracy is None without the class or an image.
     """
@@ -34,7 +34,7 @@ def compare_by_class(
 
 
 def _predicted(checkpoint: Checkpoint, features: Tensor) -> Tensor:
-    """The head alone is built: the backbone would take longer than all the rest."""
+    """Predict labels with the head alone, since building the backbone would take longer than the rest."""
     head = SolvedHead(normalize=checkpoint["config"]["method"].get("normalize", True))
     head.load_state_dict({name: checkpoint["model"][f"head.{name}"] for name in head.state_dict()})
     return torch.cat([head(part).argmax(1) for part in features.split(4096)])

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cpns.engine.closed_form.calibration import class_means, inverse_temperature, keeping_threshold
+from cpns.engine.closed_form.calibration import class_means, inverse_temperature, rejection_threshold
 from cpns.engine.models.numerics import l2_normalize
 
 
 class Resizable(nn.Module):
-    """Its buffers' shapes depend on the images that it has seen, so it takes those of a checkpoint."""
+    """A module whose buffers take the shapes of a checkpoint's, since they depend on the images seen."""
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
         for name, buffer in list(self.named_buffers(recurse=False)):
@@ -22,11 +22,11 @@ class SolvedHead(Resizable):
     projection: Tensor  # [width, columns]; with no columns, the head reads the features themselves
     weight: Tensor  # [classes, columns or width]
     means: Tensor  # [classes, width], of the unit features
-    sharpness: Tensor  # 1 / temperature
+    inverse_temperature: Tensor
     threshold: Tensor
 
     def __init__(self, width: int = 0, columns: int = 0, normalize: bool = True) -> None:
-        """Without `normalize` it reads the features as they are, through a standard normal projection."""
+        """Make an empty head. Without `normalize`, features stay raw and the projection is N(0, 1)."""
         super().__init__()
         self.normalize = normalize
         # At the first scale ‖ReLU(fR)‖ ≈ ‖f‖ = 1, so a λ means the same with any number of columns.
@@ -34,26 +34,26 @@ class SolvedHead(Resizable):
         self.register_buffer("projection", torch.randn(width, columns) * scale)
         self.register_buffer("weight", torch.empty(0, columns or width))
         self.register_buffer("means", torch.empty(0, width))
-        self.register_buffer("sharpness", torch.ones(()))
+        self.register_buffer("inverse_temperature", torch.ones(()))
         self.register_buffer("threshold", torch.zeros(()))
 
-    def lift(self, features: Tensor) -> Tensor:
+    def project(self, features: Tensor) -> Tensor:
         if self.normalize:
             features = l2_normalize(features)
         return (features @ self.projection.to(features.dtype)).relu() if self.projection.numel() else features
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.sharpness * self._scores(features)
+        return self.inverse_temperature * self._scores(features)
 
     def rejection_score(self, features: Tensor) -> Tensor:
-        """[n]. Above 0, an image is unlike every class."""
+        """Return a score [n] that is above 0 for an image unlike every class."""
         return self.threshold - self._familiarity(features)
 
     def _scores(self, features: Tensor) -> Tensor:
-        return self.lift(features) @ self.weight.T
+        return self.project(features) @ self.weight.T
 
     def _familiarity(self, features: Tensor) -> Tensor:
-        """The best score tells a similar, unknown class best, and the best cosine an unrelated picture."""
+        """Add the best score, which exposes a similar class, and the best cosine, for unrelated pictures."""
         cosines = l2_normalize(features) @ l2_normalize(self.means).T
         return self._scores(features).amax(1) + cosines.amax(1)
 
@@ -63,5 +63,5 @@ class SolvedHead(Resizable):
     def calibrate(self, weight: Tensor, features: Tensor, labels: Tensor) -> None:
         """Take the `weight`, with the temperature and the threshold that suit these held-out images."""
         self.weight, parts = weight.float().contiguous(), features.split(4096)
-        self.sharpness.fill_(inverse_temperature(torch.cat(list(map(self._scores, parts))), labels))
-        self.threshold.fill_(keeping_threshold(torch.cat(list(map(self._familiarity, parts)))))
+        self.inverse_temperature.fill_(inverse_temperature(torch.cat(list(map(self._scores, parts))), labels))
+        self.threshold.fill_(rejection_threshold(torch.cat(list(map(self._familiarity, parts)))))

@@ -26,7 +26,7 @@ _RANPAC_LAMS = [float(f"1e{exponent}") for exponent in range(-8, 9)]
 
 
 class Sums(NamedTuple):
-    """Of the first classes, which had `counts` images."""
+    """The primal form's sums over the first classes, which had `counts` images."""
 
     counts: Tensor  # [classes]
     gram: Tensor  # AᵀA, as the flat `_panels` of its upper triangle
@@ -38,19 +38,19 @@ class Ridge:
         self,
         features: Tensor,
         labels: Tensor,
-        lift: Callable[[Tensor], Tensor],
+        project: Callable[[Tensor], Tensor],
         earlier: Sums | None = None,
         balanced: bool = True,
     ) -> None:
-        """`labels` rise, and `lift` maps features to columns. `earlier` saves work, and is overwritten."""
-        self._features, self._labels, self._lift = features, labels, lift
+        """Build the equations for sorted `labels`, from `project`ed features. `earlier` is overwritten."""
+        self._features, self._labels, self._project = features, labels, project
         self._counts = torch.bincount(labels)
         sizes = self._counts if balanced else torch.ones_like(self._counts)
         self._roots = sizes.double().rsqrt()[labels, None]
         self.sums: Sums | None = None
         if len(labels) <= (columns := self._rows(slice(1)).shape[1]):
             self._a = self._rows(slice(None))
-            self._gram = _no_sum(self._a, len(labels))
+            self._gram = _zero_gram(self._a, len(labels))
             _add_products(self._gram, self._a.T)
             self._right = self._targets(slice(None))
         else:
@@ -65,7 +65,7 @@ class Ridge:
         return solution if self.sums else self._a.T @ solution
 
     def best_lam(self) -> float:
-        """Where the left-out error stops falling, on a walk from a λ that suits unit-length rows."""
+        """Walk from a λ that suits unit-length rows, and return where the left-out error stops falling."""
         error, at = cache(lambda at: self.left_out_error(_LAMS[at])), _LAMS.index(1e-3)
         for step in (1, -1):
             while 0 <= at + step < len(_LAMS) and error(at + step) < error(at):
@@ -73,7 +73,7 @@ class Ridge:
         return _LAMS[at]
 
     def left_out_error(self, lam: float) -> float:
-        """The squared error on a training image of the solution without it, as a mean over the classes.
+        """Return the leave-one-out squared error, as a mean over the classes.
 
         It takes no second solution. The residual without image i is its residual with it, over 1 − its
         leverage a_i (AᵀA + λI)⁻¹ a_iᵀ. In the dual that quotient is α_i / K⁻¹_ii, for K = AAᵀ + λI, Kα = B.
@@ -95,19 +95,19 @@ class Ridge:
         return float((errors / judges[labels[rows]]).sum() / judges.count_nonzero().clamp(min=1))
 
     def _rows(self, rows: slice | Tensor) -> Tensor:
-        return self._lift(self._features[rows].double()) * self._roots[rows]
+        return self._project(self._features[rows].double()) * self._roots[rows]
 
     def _targets(self, rows: slice | Tensor) -> Tensor:
         return F.one_hot(self._labels[rows], len(self._counts)) * self._roots[rows]
 
     def _sums(self, earlier: Sums | None, columns: int) -> Sums:
-        """They start anew if a class has gone, to leave no trace of it, or has grown, which reweighs it."""
+        """Add the new classes to the `earlier` sums. Start anew if an old class has gone or has grown."""
         means = self._roots.new_zeros(len(self._counts), columns)
         if earlier and torch.equal(earlier.counts, self._counts[: len(earlier.counts)]):
             gram, done = earlier.gram, int(earlier.counts.sum())
             means[: len(earlier.counts)] = earlier.means
         else:
-            gram, done = _no_sum(means, columns), 0
+            gram, done = _zero_gram(means, columns), 0
         for start in range(done, len(self._labels), _ROWS_AT_ONCE):
             a = self._rows(rows := slice(start, start + _ROWS_AT_ONCE))
             _add_products(gram, a)
@@ -125,13 +125,13 @@ class Ridge:
         return None if failed else factor
 
     def _solve(self, factor: Tensor) -> Tensor:
-        """`torch.cholesky_solve` would copy the factor, which takes longer than solving."""
+        """Solve with the factor. `torch.cholesky_solve` would copy it, which takes longer than solving."""
         halfway = torch.linalg.solve_triangular(factor, self._right, upper=False)
         return torch.linalg.solve_triangular(factor.T, halfway, upper=True)
 
 
 def rank_lams_on_holdout(
-    features: Tensor, labels: Tensor, lift: Callable[[Tensor], Tensor], balanced: bool
+    features: Tensor, labels: Tensor, project: Callable[[Tensor], Tensor], balanced: bool
 ) -> list[float]:
     """Order RanPAC's 17 values of λ, best first, by the squared error on a fifth of the images.
 
@@ -139,8 +139,8 @@ def rank_lams_on_holdout(
     so every fifth one is a random sample.
     """
     held = torch.arange(len(labels), device=labels.device) % 5 == 1
-    ridge = Ridge(features[~held], labels[~held], lift, balanced=balanced)
-    rows, targets = lift(features[held].double()), F.one_hot(labels)[held]
+    ridge = Ridge(features[~held], labels[~held], project, balanced=balanced)
+    rows, targets = project(features[held].double()), F.one_hot(labels)[held]
 
     def error(lam: float) -> float:
         if (weights := ridge.weights(lam)) is None:
@@ -155,18 +155,18 @@ def _shapes(side: int) -> dict[int, tuple[int, int]]:
     return {start: (min(_PANEL, side - start), side - start) for start in range(0, side, _PANEL)}
 
 
-def _no_sum(like: Tensor, side: int) -> Tensor:
+def _zero_gram(like: Tensor, side: int) -> Tensor:
     return like.new_zeros(sum(map(math.prod, _shapes(side).values())))
 
 
 def _panels(gram: Tensor, side: int) -> Iterator[tuple[int, Tensor]]:
-    """Views of a few rows each, from the diagonal on: half the matrix, and all that Cholesky reads."""
+    """Yield views of a few rows each, from the diagonal on, which is all that Cholesky reads."""
     shapes = _shapes(side)
     for start, part in zip(shapes, gram.split(list(map(math.prod, shapes.values()))), strict=True):
         yield start, part.view(shapes[start])
 
 
 def _add_products(gram: Tensor, a: Tensor) -> None:
-    """Adds aᵀa."""
+    """Add aᵀa to `gram`."""
     for start, panel in _panels(gram, a.shape[1]):
         panel.addmm_(a[:, start : start + _PANEL].T, a[:, start:])

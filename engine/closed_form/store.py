@@ -1,23 +1,12 @@
-"""What a run on a frozen backbone keeps of each image, in place of the picture."""
-
-from typing import TypedDict
+"""The features that a closed-form run stores of each image, in place of the picture."""
 
 import torch
 from torch import Tensor
 
-from cpns.engine.methods.base import Labelled
+from cpns.engine.methods.base import Labelled, Method
+from cpns.engine.storage.checkpoint import StoredFeatures
 
 _COLUMNS = ("values", "labels", "digests", "held_out")
-
-
-class StoredFeatures(TypedDict):
-    """A row for each image, in the order in which they were read. No row ever changes."""
-
-    values: Tensor  # [n, width], fp32
-    labels: Tensor  # [n]
-    digests: Tensor  # [n], of the files' contents
-    held_out: Tensor  # [n], bool
-    inherited: int  # the first so many come from the run that `cpns add` began this one from
 
 
 class FeatureStore:
@@ -39,21 +28,28 @@ class FeatureStore:
         return self._state
 
     def split(self, held_out: bool, device: torch.device | str = "cpu") -> Labelled:
-        """By class, and inside a class by digest, so that the order of learning leaves no trace."""
+        """Return one split, sorted by class and digest, so that the order of learning leaves no trace."""
         state = self.state()
         rows = (state["held_out"] == held_out).nonzero()[:, 0]
         rows = rows[state["digests"][rows].argsort(stable=True)]
         rows = rows[state["labels"][rows].argsort(stable=True)]
         return Labelled(state["values"][rows].to(device), state["labels"][rows].to(device))
 
+    @torch.no_grad()
+    def held_out_logits(self, method: Method, device: torch.device | str = "cpu") -> tuple[Tensor, Tensor]:
+        """Return the method's logits for the held-out images, and their labels."""
+        features, labels = self.split(held_out=True, device=device)
+        # In parts, since a random projection makes a row 25 times as wide.
+        return torch.cat(list(map(method.classifier().read, features.split(4096)))), labels
+
     def of_classes(self, labels: list[int]) -> "FeatureStore":
-        """Those of the given classes, which rise and are numbered anew."""
-        state, kept = self.state(), torch.tensor(labels)
-        rows = torch.isin(state["labels"], kept)
+        """Return a store of only these classes, numbered from 0. `labels` must be sorted."""
+        state, wanted = self.state(), torch.tensor(labels)
+        rows = torch.isin(state["labels"], wanted)
         return FeatureStore(
             StoredFeatures(
                 values=state["values"][rows],
-                labels=torch.searchsorted(kept, state["labels"][rows]),
+                labels=torch.searchsorted(wanted, state["labels"][rows]),
                 digests=state["digests"][rows],
                 held_out=state["held_out"][rows],
                 inherited=0,

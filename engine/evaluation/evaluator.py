@@ -1,40 +1,32 @@
-"""A method between steps: its features for herding, and its scores by every rule on the test images."""
+"""Evaluates a method between steps: its features for herding, and its scores on the test images."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from cpns.engine.closed_form.store import FeatureStore
 from cpns.engine.evaluation.features import FeatureCache, FeatureReader
 from cpns.engine.evaluation.metrics import Scores, nearest_mean_logits, score
 from cpns.engine.memory.exemplars import Ids
 from cpns.engine.methods.base import Method
-from cpns.engine.models.heads import Classifier
 from cpns.pipelines.scenario import Scenario, Task
 
 
 class Evaluator:
-    def __init__(
-        self, method: Method, scenario: Scenario, read: FeatureReader, kept: FeatureStore | None = None
-    ) -> None:
-        """The held-out images of `kept`, if a run has that, take the place of the scenario's test images."""
-        self._method, self._scenario, self._read, self._kept = method, scenario, read, kept
+    def __init__(self, method: Method, scenario: Scenario, read: FeatureReader) -> None:
+        self._method, self._scenario, self._read = method, scenario, read
         self._train_features = FeatureCache(read, scenario.train)
         self._test_features = FeatureCache(read, scenario.test)
 
     def embedding(self) -> Callable[[Ids], Tensor]:
-        """From training images to the features that the head reads."""
+        """Return a function from training images to the features that the head reads."""
         model = self._method.classifier()
         return torch.no_grad()(lambda ids: model.neck(self._train_features(model.extractors, ids).float()))
 
     @torch.no_grad()
     def logits(self, task: Task, prototypes: Tensor | None = None) -> tuple[dict[str, Tensor], Tensor]:
-        """By rule, for the test images of the classes so far; and their labels."""
+        """Return each rule's logits for the test images of the classes so far, and their labels."""
         model, images, ids = self._method.classifier(), self._scenario.test, self._scenario.test_ids(task)
-        if self._kept:
-            features, labels = self._kept.split(held_out=True, device=self._read.runtime.device)
-            return {"head": read_in_parts(model, features)}, labels
         features = model.neck(self._test_features(model.extractors, ids).float())
         logits = {"head": model.head(features)}
         if prototypes is not None:
@@ -47,9 +39,3 @@ class Evaluator:
         logits, labels = self.logits(task, prototypes)
         seen = self._scenario.tasks[: task.index + 1]
         return {rule: score(values, labels, seen) for rule, values in logits.items()}
-
-
-@torch.no_grad()
-def read_in_parts(model: Classifier, features: Tensor) -> Tensor:
-    """A random projection makes a row 25 times as wide."""
-    return torch.cat([model.read(part) for part in features.split(4096)])

@@ -27,24 +27,24 @@ class FeatureReader:
         ids: NDArray[np.int64],
         view_seeds: NDArray[np.uint64] | None = None,
     ) -> Tensor:
-        """The joined features [len(ids), Σ width] on every rank; with `view_seeds` [n], of augmented views.
+        """Return the features [len(ids), Σ width] on every rank, of augmented views with `view_seeds` [n].
 
         Ranks share out whole batches, and the last is padded, which is harmless in eval mode. An image's
         features are then computed once and at one shape, whatever the number of ranks and its neighbours.
         """
         runtime, width = self.runtime, sum(extractor.width for extractor in extractors)
         features = torch.zeros(len(ids), width, dtype=runtime.dtype, device=runtime.device)
-        for start, batch in self._own_batches(extractors, images, ids, view_seeds):
+        for start, batch in self._local_batches(extractors, images, ids, view_seeds):
             features[start : start + len(batch)] = batch
         return runtime.ranks.sum_(features)
 
     def in_rounds(
         self, extractors: Sequence[Extractor], images: ImageSet, ids: NDArray[np.int64]
     ) -> Generator[Tensor, None, None]:
-        """The same rows, a batch from each rank at a time, so that a caller can stop in between."""
+        """Yield the same rows, a batch from each rank at a time, so that a caller can stop in between."""
         runtime, width = self.runtime, sum(extractor.width for extractor in extractors)
         size = self._batch_size * runtime.ranks.world_size
-        with closing(self._own_batches(extractors, images, ids, None)) as batches:
+        with closing(self._local_batches(extractors, images, ids, None)) as batches:
             for first in range(0, len(ids), size):
                 rows = min(size, len(ids) - first)
                 features = torch.zeros(rows, width, dtype=runtime.dtype, device=runtime.device)
@@ -52,7 +52,7 @@ class FeatureReader:
                     features[start - first : start - first + len(batch)] = batch
                 yield runtime.ranks.sum_(features)
 
-    def _own_batches(
+    def _local_batches(
         self,
         extractors: Sequence[Extractor],
         images: ImageSet,
@@ -80,7 +80,7 @@ class FeatureCache:
         self._known: dict[int, tuple[NDArray[np.int64], Tensor]] = {}  # ids, and their features
 
     def __call__(self, extractors: Sequence[Extractor], ids: NDArray[np.int64]) -> Tensor:
-        """The joined features of distinct `ids`. Whatever was not asked for is forgotten."""
+        """Return the joined features of distinct `ids`, and forget those of all other images."""
         runtime = self._read.runtime
         keys = [_fingerprint(extractor) for extractor in extractors]
         widths = [extractor.width for extractor in extractors]
@@ -105,7 +105,7 @@ class FeatureCache:
 
 
 def _fingerprint(module: nn.Module) -> int:
-    """The weights' bits times 1, 3, 5, …, summed modulo 2⁶⁴ on their device, so that none is copied out.
+    """Hash the weights on their device, as their bits times 1, 3, 5, …, summed modulo 2⁶⁴.
 
     An odd factor has an inverse, so a change to any one weight shows, and a change to many all but surely.
     """

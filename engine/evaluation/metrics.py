@@ -21,7 +21,7 @@ class Scores(TypedDict):
 
 
 def nearest_mean_logits(features: Tensor, prototypes: Tensor) -> Tensor:
-    """−‖u − p‖² without ‖u‖². The ‖p‖² stays, since a class of all-zero features has a zero prototype."""
+    """Return −‖u − p‖² without ‖u‖². The ‖p‖² stays, since a prototype may be zero."""
     return 2 * l2_normalize(features) @ prototypes.T - prototypes.square().sum(1)
 
 
@@ -41,7 +41,7 @@ def score(logits: Tensor, labels: Tensor, tasks: Sequence[Task]) -> Scores:
 
 
 def summarise(history: Sequence[Scores]) -> dict[str, Any]:
-    """`history` has one entry for each finished task."""
+    """Sum up one rule's scores after each finished task."""
     accuracy, matrix = [scores["top1"] for scores in history], [scores["by_task"] for scores in history]
     # The best includes the final accuracy, so a task that only improved counts as 0.
     drops = [max(row[task] for row in matrix[task:]) - matrix[-1][task] for task in range(len(matrix) - 1)]
@@ -58,6 +58,6 @@ def summarise(history: Sequence[Scores]) -> dict[str, Any]:
 
 
 def top_percent(logits: Tensor, labels: Tensor, k: int) -> float:
-    """With k classes or fewer it is 100. Of equal logits, top-1 takes the first."""
+    """Return the top-k accuracy, which is 100 with k classes or fewer. Top-1 takes the first of equals."""
     best = logits.argmax(1, keepdim=True) if k == 1 else logits.topk(min(k, logits.shape[1])).indices
     return 100 * int(torch.count_nonzero(best == labels[:, None])) / len(labels)

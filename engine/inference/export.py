@@ -1,4 +1,4 @@
-"""A run's model as one ONNX file, checked in onnxruntime."""
+"""`cpns export`: writes a run's model as one ONNX file, after checking it in onnxruntime."""
 
 import json
 import logging
@@ -18,13 +18,14 @@ from cpns.configs.errors import UserError
 from cpns.engine.inference.trained import TrainedModel, load_model
 from cpns.engine.storage.names import refuse_a_runs_file
 from cpns.engine.storage.run_folder import atomic_write
-from cpns.pipelines.index import Conversion
 
 _LARGEST_PROTOBUF = 2**31
+# `cpns_version` in the metadata. Each of the two kinds of file is written in its newest form.
+_DEFAULT_VERSION, _SELF_CONTAINED_VERSION = 4, 3
 
 
 def export(run: Path, out: Path, task: int | None, self_contained: bool = False) -> tuple[int, float]:
-    """Returns the number of classes, and how far the outputs are from PyTorch's."""
+    """Write the file. Return the number of classes, and how far its outputs are from PyTorch's."""
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
         raise UserError(f"Exporting needs more packages: pip install {' '.join(missing)}")
     if out.is_dir() or not out.parent.is_dir():
@@ -52,7 +53,8 @@ class _Answering(nn.Module):
 
 
 def to_onnx(model: TrainedModel, self_contained: bool = False) -> bytes:
-    policy, answers = model.policy, ["probabilities", *["rejection_score"] * model.can_reject]
+    policy = model.policy
+    answers = ["probabilities", "rejection_score"] if model.can_reject else ["probabilities"]
     if sum(tensor.nbytes for tensor in model.state_dict().values()) >= _LARGEST_PROTOBUF:
         raise UserError("The model is over 2 GB, which is more than one ONNX file can hold.")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -67,21 +69,19 @@ def to_onnx(model: TrainedModel, self_contained: bool = False) -> bytes:
             verbose=False,
         )
     assert program is not None
-    preprocessing = {
-        "resize_shorter_side": policy.evaluation_window(1, 1)[0] if policy.crop == "resized" else policy.size,
-        "centre_crop": policy.size,
-        "mean": policy.mean,
-        "std": policy.std,
-        "honour_exif": model.conversion.honour_exif,
-    }
-    # A model that reads files as the first version said keeps that version, and its readers.
-    version = 1 if model.conversion == Conversion(model.conversion.honour_exif) else 2
-    if policy.interpolation != "bilinear":  # a reader of the earlier versions would resize bilinearly
-        version, preprocessing["interpolation"] = 4, policy.interpolation
-    if version > 1:
-        preprocessing |= asdict(model.conversion)
-    if self_contained:  # what is left to the caller is the file's conversion to RGB
-        version, preprocessing = 3, asdict(model.conversion)
+    # A self-contained file leaves only the conversion to RGB to its caller.
+    version, preprocessing = _SELF_CONTAINED_VERSION, asdict(model.conversion)
+    if not self_contained:
+        version = _DEFAULT_VERSION
+        preprocessing |= {
+            "resize_shorter_side": policy.evaluation_window(1, 1)[0]
+            if policy.crop == "resized"
+            else policy.size,
+            "centre_crop": policy.size,
+            "interpolation": policy.interpolation,
+            "mean": policy.mean,
+            "std": policy.std,
+        }
     metadata = {"cpns_version": version, "classes": model.classes, "preprocessing": preprocessing}
     program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
     for node in program.model.graph:
@@ -95,7 +95,7 @@ def to_onnx(model: TrainedModel, self_contained: bool = False) -> bytes:
 
 @torch.no_grad()
 def _check_pictures(model: TrainedModel, content: bytes) -> float:
-    """The largest difference from `predict`'s outputs, on pictures that must shrink and that must grow."""
+    """Return the largest difference from `predict`, on a picture that must shrink and one that must grow."""
     import onnxruntime
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
@@ -116,7 +116,7 @@ def _check_pictures(model: TrainedModel, content: bytes) -> float:
 
 
 def _check(model: TrainedModel, content: bytes) -> float:
-    """The largest difference of the two models' logits, at another batch size than the one traced."""
+    """Return the largest difference of the two models' logits, at another batch size than the one traced."""
     import onnxruntime
 
     images = torch.randn(
@@ -138,5 +138,5 @@ def _check(model: TrainedModel, content: bytes) -> float:
 
 @torch.no_grad()
 def _rounding(model: TrainedModel, images: torch.Tensor) -> float:
-    """PyTorch's own error in fp32. A deep network that has hardly trained magnifies it a million times."""
+    """Return PyTorch's rounding error in fp32, which a deep, barely trained network magnifies greatly."""
     return float((model(images) - deepcopy(model).double()(images.double())).abs().max())

@@ -6,7 +6,7 @@ from cpns.pipelines.augment.policy import Policy
 
 
 def with_preprocessing(model: onnx.ModelProto, policy: Policy) -> onnx.ModelProto:
-    """Its input `pictures` is uint8 [batch, height, width, 3]. The sizes are `Policy.evaluation_window`'s."""
+    """Return `model` behind a graph that resizes, crops and normalises uint8 [batch, height, width, 3]."""
     shorter, size = policy.evaluation_window(1, 1)[0], policy.size
     mean, std = (", ".join(f"{255 * value:.9f}" for value in values) for values in (policy.mean, policy.std))
     # Pillow's cubic has a = −0.5, and ONNX's has −0.75 by default.

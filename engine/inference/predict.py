@@ -1,4 +1,4 @@
-"""The likeliest classes of image files."""
+"""`cpns predict`: classifies image files with a run's model."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +19,7 @@ from cpns.pipelines.decode import open_picture, refuse_foreign
 def predictions(
     run: Path, images: Sequence[Path], task: int | None, top: int, batch_size: int, device: str, reject: bool
 ) -> Iterator[dict[str, Any]]:
-    """One for each image. One that cannot be read has an `error`, and costs no other its answer."""
+    """Yield an answer for each image. An image that cannot be read gets an `error` in place of one."""
     if min(top, batch_size) < 1:
         raise UserError("--top and --batch-size must be 1 or more.")
     paths, chosen = find_images(images), choose_device(device)

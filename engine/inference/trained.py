@@ -19,7 +19,7 @@ from cpns.pipelines.augment.pillow_views import evaluation_tensor
 from cpns.pipelines.augment.policy import make_conversion, make_policy
 
 # Squared distances between unit vectors lie in [0, 4], and their bare softmax would be all but flat.
-_NEAREST_MEAN_SHARPNESS = 16
+_NEAREST_MEAN_INVERSE_TEMPERATURE = 16
 
 
 class NearestMean(nn.Module):
@@ -30,11 +30,11 @@ class NearestMean(nn.Module):
         self.register_buffer("prototypes", prototypes)
 
     def forward(self, features: Tensor) -> Tensor:
-        return _NEAREST_MEAN_SHARPNESS * nearest_mean_logits(features, self.prototypes)
+        return _NEAREST_MEAN_INVERSE_TEMPERATURE * nearest_mean_logits(features, self.prototypes)
 
 
 class TrainedModel(Classifier):
-    """It predicts by the rule of the run's own results."""
+    """A run's model, which predicts by the rule that the run's results report."""
 
     def __init__(self, classifier: Classifier, classes: list[str], config: Config) -> None:
         super().__init__(classifier.extractors, classifier.head, classifier.neck)
@@ -49,7 +49,7 @@ class TrainedModel(Classifier):
         return isinstance(self.head, SolvedHead)
 
     def answers(self, images: Tensor) -> tuple[Tensor, ...]:
-        """The probabilities [n, classes] and, if it `can_reject`, the rejection scores [n]."""
+        """Return the probabilities [n, classes] and, if it `can_reject`, the rejection scores [n]."""
         features = self.features(images)
         scores = [self.head.rejection_score(features)] if isinstance(self.head, SolvedHead) else []
         return self.read(features).softmax(1), *scores

@@ -1,4 +1,4 @@
-"""Which training images a run keeps from task to task."""
+"""The exemplar memory, and the training images that each stage gets from it and from the new classes."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -16,10 +16,11 @@ from cpns.pipelines.sampler import Stream, generator
 from cpns.pipelines.scenario import Scenario, Task
 
 Ids = NDArray[np.int64]  # rows of the training set
+_NONE: Ids = np.empty(0, np.int64)
 
 
 class StoredMemory(TypedDict):
-    """For each class, positions among the images that it began with. They stay when those around them go."""
+    """Each class's images, as positions among those it began with, so that a removed file shifts none."""
 
     exemplars: list[Tensor]
     reserved: list[Tensor]
@@ -30,18 +31,23 @@ def quota(budget: MemorySettings, num_classes: int) -> int:
 
 
 class Memory:
-    """A class's quota is shared by its exemplars, best first, and the images that are reserved from it."""
+    """Holds each class's exemplars, best first, and its reserved images. The two share the class's quota.
+
+    A list stays empty for a method that keeps no such images.
+    """
 
     def __init__(self, budget: MemorySettings, reserved_share: float, scenario: Scenario, seed: int) -> None:
         self._budget, self._reserved_share, self._seed = budget, reserved_share, seed
         # An old class has no image at all when `cpns add` goes on from a method without a memory.
-        self._members = defaultdict(lambda: np.empty(0, np.int64), scenario.train.rows_by_label())
+        self._members = defaultdict(lambda: _NONE, scenario.train.rows_by_label())
         self._removed = scenario.removed
         self.exemplars: list[Ids] = []
         self.reserved: list[Ids] = []
 
     def begin(self, task: Task) -> None:
         """Cut the reserved images to one size, and reserve some of each new class, never all."""
+        if not self._reserved_share:
+            return
         count = self._reserved_count(task)
         self.reserved = [ids[:count] for ids in self.reserved[: task.num_old]]
         for label in range(task.num_old, task.num_seen):
@@ -52,32 +58,30 @@ class Memory:
         return np.sort(np.concatenate(self._new_classes(task)))
 
     def stage_ids(self, task: Task, data: str) -> Ids:
+        """Return the training images of a stage on this kind of `Stage.data`."""
         if data == "seen":
             return np.sort(np.concatenate([self._members[label] for label in range(task.num_seen)]))
         if data == "reserved":
-            return np.concatenate(self.reserved)
+            return np.concatenate([_NONE, *self.reserved])
         return np.concatenate([self.new_ids(task), *(self.exemplars if data == "all" else [])])
 
-    def forget(self, task: Task) -> None:
-        """In place of `update`, for a method that keeps no exemplars."""
-        self.exemplars = [np.empty(0, np.int64)] * task.num_seen
-
-    def keep_first(self, task: Task) -> None:
-        """In place of `update`, to plan a run: keep as many exemplars as herding would."""
-        count = quota(self._budget, task.num_seen) - self._reserved_count(task)
-        self.exemplars = [ids[:count] for ids in (*self.exemplars, *self._new_classes(task))]
+    def herding_ids(self, task: Task) -> Ids:
+        """Return the images that `update` embeds: the old exemplars that stay, and the new classes."""
+        return np.sort(np.concatenate([*self._trimmed(task, self.exemplars), self.new_ids(task)]))
 
     def update(self, task: Task, embed: Callable[[Ids], Tensor], ranks: Ranks) -> Tensor:
         """Cut the old classes' lists, herd the new classes, and return the prototypes of all."""
-        count = quota(self._budget, task.num_seen) - self._reserved_count(task)
-        kept = [ids[:count] for ids in self.exemplars]
-        ids = np.sort(np.concatenate([*kept, self.new_ids(task)]))
+        ids = self.herding_ids(task)
         features, chosen = embed(ids), []
         if ranks.is_main:
-            members = [np.searchsorted(ids, own) for own in self._new_classes(task)]
-            chosen = [ids[rows] for rows in herd(features, members, count)]
-        self.exemplars = kept + ranks.broadcast_object(chosen)
+            members = [np.searchsorted(ids, rows) for rows in self._new_classes(task)]
+            chosen = [ids[rows] for rows in herd(features, members, self._exemplar_count(task))]
+        self.exemplars = self._trimmed(task, self.exemplars) + ranks.broadcast_object(chosen)
         return prototypes(embed(np.concatenate(self.exemplars)), list(map(len, self.exemplars)))
+
+    def update_without_herding(self, task: Task) -> None:
+        """Keep as many exemplars as `update` would, for a forecast of the run."""
+        self.exemplars = self._trimmed(task, [*self.exemplars, *self._new_classes(task)])
 
     def state(self) -> StoredMemory:
         def positions(lists: list[Ids]) -> list[Tensor]:
@@ -97,7 +101,7 @@ class Memory:
         )
 
     def _places(self, label: int) -> Ids:
-        """The position of each of a class's images."""
+        """Return the position of each of a class's images among those that it began with."""
         removed = self._removed.get(label, [])
         return np.delete(np.arange(len(self._members[label]) + len(removed)), removed)
 
@@ -105,5 +109,15 @@ class Memory:
         share, places = self._reserved_share, quota(self._budget, task.num_seen)
         return min(max(1, round(share * places)), places - 1) if share else 0
 
+    def _exemplar_count(self, task: Task) -> int:
+        return quota(self._budget, task.num_seen) - self._reserved_count(task)
+
+    def _trimmed(self, task: Task, lists: list[Ids]) -> list[Ids]:
+        count = self._exemplar_count(task)
+        return [ids[:count] for ids in lists]
+
     def _new_classes(self, task: Task) -> list[Ids]:
-        return [np.setdiff1d(self._members[c], self.reserved[c]) for c in range(task.num_old, task.num_seen)]
+        labels = range(task.num_old, task.num_seen)
+        if not self._reserved_share:
+            return [self._members[label] for label in labels]
+        return [np.setdiff1d(self._members[label], self.reserved[label]) for label in labels]

@@ -13,7 +13,7 @@ _NUMBERS_AT_ONCE = 2**25
 
 
 def herd(features: Tensor, members: list[NDArray[np.int64]], count: int) -> list[NDArray[np.int64]]:
-    """For each class, given by its rows of `features`: the first `count` picks in order, or all its rows."""
+    """Pick up to `count` exemplars of each class, best first, from its `members`: rows of `features`."""
     # Classes of like size go together, since each is padded to the largest of its group.
     waiting, chosen = sorted(range(len(members)), key=lambda label: -len(members[label])), list(members)
     while waiting:
@@ -49,6 +49,6 @@ def _herd_together(classes: list[Tensor], count: int) -> NDArray[np.int64]:
 
 
 def prototypes(features: Tensor, counts: list[int]) -> Tensor:
-    """Unit class means [K, d] of features that stand class after class. A class with none gets zeros."""
+    """Return the unit class means [K, d] of features sorted by class. A class with none gets zeros."""
     means = [rows.mean(0) if len(rows) else rows.sum(0) for rows in l2_normalize(features).split(counts)]
     return l2_normalize(torch.stack(means))

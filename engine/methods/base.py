@@ -127,6 +127,14 @@ class Method(nn.Module, ABC):
     def stages(self, task: Task) -> list[Stage]:
         """Return the task's stages, in the order in which they train."""
 
+    def first_task_signature(self) -> dict[str, Any] | None:
+        """Name what sets the first task apart from plain cross-entropy on a linear head, with its settings.
+
+        `run.start_from` shares a first task between methods whose signatures and stages are equal. With None,
+        it tries both methods on a synthetic batch.
+        """
+        return None
+
     def fit(self, learnt: Labelled, held_out: Labelled) -> dict[str, float]:
         """With `keeps_features`, after the stages: solve for the classes so far. Returns what it chose."""
         return {}

@@ -84,7 +84,7 @@ class RidgeRegression(ClosedForm):
 
     def solve(self, learnt: Labelled) -> tuple[Tensor, dict[str, float]]:
         earlier, balanced = Sums(*map(self.get_buffer, Sums._fields)), self.settings.balanced
-        ridge = Ridge(*learnt, self.head.lift, earlier if len(earlier.counts) else None, balanced)
+        ridge = Ridge(*learnt, self.head.project, earlier if len(earlier.counts) else None, balanced)
         for name in Sums._fields:
             setattr(self, name, getattr(ridge.sums, name, self.lam.new_empty(0)))
         for lam in self._candidate_lams(ridge, learnt):
@@ -109,7 +109,7 @@ class RidgeRegression(ClosedForm):
             # RanPAC chooses on the new classes alone. `cpns add` and `cpns edit` may bring none.
             if (new := labels >= len(self.head.weight)).sum() >= 5:
                 features, labels = features[new], labels[new]
-            return rank_lams_on_holdout(features, labels, self.head.lift, self.settings.balanced)
+            return rank_lams_on_holdout(features, labels, self.head.project, self.settings.balanced)
         if len(labels) < _GROWTH_FOR_A_NEW_LAM * self.lam_chosen_on:
             return [float(self.lam)]
         self.lam_chosen_on.fill_(len(labels))

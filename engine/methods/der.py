@@ -41,6 +41,9 @@ class Der(Expanding):
     def new_feature_head(self, task: Task) -> tuple[nn.Linear, int]:
         return self.aux_head, 1
 
+    def first_task_signature(self) -> dict[str, Any] | None:
+        return {}
+
     def stages(self, task: Task) -> list[Stage]:
         schedule = self.recipe.schedule(task)
         return [

@@ -60,6 +60,9 @@ class Foster(Expanding):
     def new_feature_head(self, task: Task) -> tuple[nn.Linear, int]:
         return self.enhancement_head, task.num_old
 
+    def first_task_signature(self) -> dict[str, Any] | None:
+        return {}
+
     def stages(self, task: Task) -> list[Stage]:
         schedule = self.recipe.schedule(task)
         if task.index == 0:

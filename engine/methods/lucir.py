@@ -55,6 +55,9 @@ class Lucir(SingleBackbone):
             return CosineHead(torch.empty(0, self.extractor.width), task.num_new, torch.ones(()))
         return CosineHead(self.head.rows(), task.num_new, self.head.scale)
 
+    def first_task_signature(self) -> dict[str, Any] | None:
+        return {"head": "cosine"}
+
     def prepare(self, task: Task, data: TaskData) -> None:
         """Imprint each new row: it points along its class's mean, and is as long as the old rows."""
         if task.index:

@@ -41,6 +41,9 @@ class SingleBackbone(Method):
     def prepare(self, task: Task, data: TaskData) -> None:
         """Initialise weights from the task's data, before its first step."""
 
+    def first_task_signature(self) -> dict[str, Any] | None:
+        return {}
+
     def stages(self, task: Task) -> list[Stage]:
         schedule = self.recipe.schedule(task)
         return [

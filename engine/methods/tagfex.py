@@ -50,6 +50,9 @@ class TagFex(Der):
         self.attention = MergeAttention(self.newest.width, self.settings.attention_heads)
         self.merge_head = self.recipe.new_linear(self.newest.width, task.num_new)
 
+    def first_task_signature(self) -> dict[str, Any] | None:
+        return {"contrastive": self.settings.contrastive_temperature}
+
     def stages(self, task: Task) -> list[Stage]:
         (stage,) = super().stages(task)
         modules = [*self.supervised_modules(task), self.agnostic, self.projector]

@@ -25,6 +25,9 @@ class PrunedTagFex(TagFex):
     def starting_extractor(self, task: Task) -> Extractor:
         return deepcopy(self.masked)
 
+    def first_task_signature(self) -> dict[str, Any] | None:
+        return {"contrastive": self.settings.contrastive_temperature, "pruning": self.settings.prune_rate}
+
     def stages(self, task: Task) -> list[Stage]:
         (stage,) = super().stages(task)
         return [replace(stage, before_epoch=partial(reselect, self.newest))]

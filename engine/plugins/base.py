@@ -33,6 +33,14 @@ class Plugin(Method):
     def grow(self, task: Task) -> None:
         self.host.grow(task)
 
+    def first_task_signature(self) -> dict[str, Any] | None:
+        host = self.host.first_task_signature()
+        return None if host is None else host | self.first_task_changes()
+
+    def first_task_changes(self) -> dict[str, Any]:
+        """Name what one of our plug-ins adds to its host's first task, with the settings that act on it."""
+        return {}
+
     def finish(self, task: Task) -> None:
         self.host.finish(task)
 

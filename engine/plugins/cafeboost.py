@@ -64,6 +64,11 @@ class CafeBoost(Plugin):
         if isinstance(self.host.neck, Debias):
             self.host.neck.add_task(1 if self.settings.uniform_prior else task.num_new)
 
+    def first_task_changes(self) -> dict[str, Any]:
+        return (
+            {"debias": (self.settings.attention, self.settings.uniform_prior)} if self.settings.module else {}
+        )
+
     def stages(self, task: Task) -> list[Stage]:
         (stage,), host, neck = self.host.stages(task), self.host, self.host.neck
         schedule = host.recipe.schedule(task)

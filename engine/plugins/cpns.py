@@ -32,6 +32,10 @@ class Cpns(Plugin):
         else:
             self.projector = self.host.recipe.new_linear(self.host.head.in_features - width, width)
 
+    def first_task_changes(self) -> dict[str, Any]:
+        names = set(CpnsSettings._fields) - {"lam", *self.settings.unused()}  # lam weighs the inter-task term
+        return {"cpns": {name: getattr(self.settings, name) for name in names}} if self.settings.intra else {}
+
     def stages(self, task: Task) -> list[Stage]:
         host, *afterwards = self.host.stages(task)
         with_intra = host

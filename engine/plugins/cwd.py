@@ -1,5 +1,7 @@
 """CwD (Shi et al., 2022): in the first task, decorrelate the coordinates of each class's features."""
 
+from typing import Any
+
 from torch import Tensor
 
 from cpns.configs.methods import CwdSettings
@@ -32,6 +34,9 @@ class Cwd(ExtraTerms):
     host_type = Lucir
     Settings = CwdSettings
     settings: CwdSettings
+
+    def first_task_changes(self) -> dict[str, Any]:
+        return {"decorrelation": self.settings.weight} if self.settings.weight else {}
 
     def amend(self, task: Task, batch: Batch, losses: Losses) -> None:
         if task.index == 0:

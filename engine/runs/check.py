@@ -1,4 +1,4 @@
-"""`cpns check`: whether a method does what the engine needs of it, tried on a CPU."""
+"""`cpns check`: tests on a CPU whether a method does what the engine needs of it."""
 
 import shutil
 import threading
@@ -18,9 +18,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from cpns.configs.schema import Config
 from cpns.engine.methods.base import Losses, Method, Stage
-from cpns.engine.methods.build import grow, make_method
+from cpns.engine.methods.build import grow
 from cpns.engine.methods.probe import ALONE, agree, stage_losses, synthetic_batch, trained_modules
-from cpns.engine.runs.preprocessing import settle_preprocessing
+from cpns.engine.runs.setup import set_up
+from cpns.engine.runs.start import Start
 from cpns.engine.runs.train import run
 from cpns.engine.runtime.ranks import Ranks
 from cpns.engine.storage.checkpoint import Checkpoint
@@ -35,9 +36,9 @@ SMALL_RUN = (
 
 
 def check_method(config: Config) -> list[str]:
-    settle_preprocessing(config)
+    """Return a sentence for each problem that the method and the plug-in of `config` have."""
     found: dict[str, str] = {}  # where each problem first showed
-    method = make_method(config)
+    method = set_up(config, ALONE, Start()).method
     for task in split_into_tasks(8, None, [3, 2, 3]):
         grow(method, task, config.seed)
         with torch.no_grad():
@@ -51,7 +52,7 @@ def check_method(config: Config) -> list[str]:
 
 
 def _problems_of_a_step(method: Method, stage: Stage, task: Task, size: int) -> Iterator[str]:
-    """In eval mode, since BatchNorm normalises over a rank's own rows by design."""
+    """Compare a step on one rank and on two, in eval mode, since BatchNorm differs by rank by design."""
     method.eval().requires_grad_(False)
     trained = list(trained_modules(stage).requires_grad_(True).parameters())
     images, labels = synthetic_batch(stage, task, size, method.keeps_exemplars)
@@ -83,13 +84,13 @@ class _ThreadRanks(Ranks):
     """Two threads stand for two ranks. One autograd graph then spans both, as their collectives would."""
 
     parts: dict[int, Tensor] = field(default_factory=dict)
-    meeting: threading.Barrier = field(default_factory=lambda: threading.Barrier(2, timeout=60))
+    barrier: threading.Barrier = field(default_factory=lambda: threading.Barrier(2, timeout=60))
 
     def differentiable_sum(self, tensor: Tensor) -> Tensor:
         self.parts[self.rank] = tensor
-        self.meeting.wait()
+        self.barrier.wait()
         total = self.parts[0] + self.parts[1]
-        self.meeting.wait()
+        self.barrier.wait()
         return total
 
     def sum_(self, tensor: Tensor) -> Tensor:
@@ -102,31 +103,31 @@ def _on_two_ranks(work: Callable[[Ranks], Losses]) -> list[Losses]:
     def on(ranks: _ThreadRanks) -> Losses | Exception:
         try:
             losses = work(ranks)
-            ranks.meeting.wait()
+            ranks.barrier.wait()
             return losses
         except Exception as error:
-            ranks.meeting.abort()
+            ranks.barrier.abort()
             return error
 
     with ThreadPoolExecutor(2) as threads:
         outcomes = list(
-            threads.map(on, [first, _ThreadRanks(ALONE.device, 1, 2, first.parts, first.meeting)])
+            threads.map(on, [first, _ThreadRanks(ALONE.device, 1, 2, first.parts, first.barrier)])
         )
     errors = [each for each in outcomes if isinstance(each, Exception)]
-    for error in sorted(errors, key=lambda error: isinstance(error, threading.BrokenBarrierError)):
-        raise error
+    if errors:  # the other thread's broken barrier only follows from the real one
+        raise min(errors, key=lambda error: isinstance(error, threading.BrokenBarrierError))
     return [each for each in outcomes if isinstance(each, Losses)]
 
 
 def _caller() -> str:
-    """The innermost line outside PyTorch and this file."""
+    """Return the innermost line outside PyTorch and this file."""
     ours = (str(Path(torch.__file__).parent), __file__)
     frame = next(each for each in reversed(traceback.extract_stack()) if not each.filename.startswith(ours))
     return f"{frame.filename}, line {frame.lineno},"
 
 
 class _Reads(TorchDispatchMode):
-    """Operators whose result, or its shape, a GPU would have to send back."""
+    """Finds the operators whose result, or its shape, a GPU would have to send back."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -142,7 +143,7 @@ class _Reads(TorchDispatchMode):
 
 
 class _Copies(TorchFunctionMode):
-    """On a CPU these are no operators at all."""
+    """Finds the copies to the host, which on a CPU are no operators at all."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -155,14 +156,14 @@ class _Copies(TorchFunctionMode):
 
 
 def _problems_of_resuming(config: Config) -> Iterator[str]:
-    """A short run is trained whole, and again from inside each stage and from each task's end."""
+    """Train a short run unbroken, and again from inside each stage and from each task's end."""
     checkpoints: list[Checkpoint] = []
     with TemporaryDirectory() as scratch:
         config.run.dir = f"{scratch}/whole"
         run(deepcopy(config), ALONE, on_save=checkpoints.append)
         whole = checkpoints.pop()["model"]
         for checkpoint in (
-            each for each in checkpoints if not each["progress"] or each["progress"]["step"] == 1
+            each for each in checkpoints if not each["progress"] or each["progress"].get("step", 1) == 1
         ):
             config.run.dir = shutil.copytree(f"{scratch}/whole", f"{scratch}/resumed", dirs_exist_ok=True)
             shutil.rmtree(Path(config.run.dir) / CHECKPOINTS)

@@ -1,8 +1,7 @@
-"""From the settings to this rank's scenario and loader."""
+"""Builds a run's scenario and loader from its settings."""
 
 import logging
 import os
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -17,13 +16,11 @@ from cpns.engine.runs.listing import load_on_ranks
 from cpns.engine.runtime.choices import augment_backend, steps_ahead
 from cpns.engine.runtime.launcher import read_placement
 from cpns.engine.runtime.ranks import Ranks
-from cpns.engine.runtime.runtime import Runtime
-from cpns.engine.runtime.self_check import check_dali, check_fast_paths
 from cpns.pipelines.augment.pillow_views import central_crop
 from cpns.pipelines.augment.policy import make_conversion, make_policy
 from cpns.pipelines.datasets.base import load_dataset
 from cpns.pipelines.datasets.custom import load_custom
-from cpns.pipelines.index import Dataset, ImageSet
+from cpns.pipelines.index import Dataset
 from cpns.pipelines.loaders.base import Loader
 from cpns.pipelines.loaders.choice import open_loader
 from cpns.pipelines.sampler import MIN_IMAGES_PER_RANK
@@ -46,14 +43,14 @@ def make_scenario(config: Config, ranks: Ranks | None = None, is_new: bool = Fal
 
 
 def as_the_model_reads(scenario: Scenario, config: Config, any_size: bool = False) -> Scenario:
-    """A model of small images of one size gets a user's images cut down to it, as `predict` cuts them."""
+    """Give the images their conversion to RGB and, for a model of one small size, `predict`'s crop."""
     is_cut = config.augment.crop == "pad" and (config.data.is_user_data or any_size)
     fit = partial(central_crop, policy=make_policy(config)) if is_cut else None
     return scenario.converted(make_conversion(config), fit)
 
 
 def _compare_with_benchmark(name: str, dataset: Dataset, root: Path, is_new: bool) -> None:
-    """Other numbers of images pass with a warning, since a dry run has them."""
+    """Refuse a new run on other classes than the benchmark's, and warn of other numbers of images."""
     if (official := DATASETS[name].official) is None:
         return
     classes, train, test = len(dataset.class_names), len(dataset.train), len(dataset.test)
@@ -75,18 +72,6 @@ def log_classes(classes: list[str], counts: NDArray[np.int64]) -> None:
     names = [name if name.isprintable() else repr(name) for name in classes]
     listed = ", ".join(f"{name} ({train} + {test})" for name, train, test in zip(names, *counts, strict=True))
     log.info("%d classes, with their training and test images: %s", len(names), listed)
-
-
-def open_checked_loader(name: str, config: Config, runtime: Runtime, images: ImageSet) -> tuple[str, Loader]:
-    """Check the runtime's fast paths, and open the loader `name`, or Pillow's if that one fails its check."""
-    check_fast_paths(config, runtime, name)
-    with ExitStack() as unless_sound:
-        loader = make_loader(name, config, runtime.ranks, runtime.augment_kernel)
-        unless_sound.callback(loader.close)
-        if check_dali(runtime, name, loader, images):
-            unless_sound.pop_all()
-            return name, loader
-    return "torchvision", make_loader("torchvision", config, runtime.ranks)
 
 
 def make_loader(name: str, config: Config, ranks: Ranks, augment_kernel: str | None = None) -> Loader:

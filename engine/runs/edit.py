@@ -1,4 +1,4 @@
-"""`cpns edit`: a copy of a run, with classes taken out or named otherwise."""
+"""`cpns edit`: writes a copy of a run with classes removed or renamed."""
 
 import os
 import time
@@ -17,10 +17,8 @@ from cpns.configs.schema import Config, ScenarioSettings
 from cpns.configs.stored import restore_config
 from cpns.engine.closed_form.comparison import compare_by_class
 from cpns.engine.closed_form.store import FeatureStore
-from cpns.engine.evaluation.evaluator import read_in_parts
 from cpns.engine.evaluation.metrics import score
 from cpns.engine.inference.trained import rebuild_method
-from cpns.engine.memory.exemplars import StoredMemory
 from cpns.engine.methods.base import Method
 from cpns.engine.storage.checkpoint import Checkpoint, TaskRecord
 from cpns.engine.storage.image_archive import copy_images
@@ -32,7 +30,7 @@ from cpns.pipelines.scenario import Task
 
 
 def edit(run: Path, out: Path, remove: Sequence[str], rename: Mapping[str, str]) -> dict[str, Any]:
-    """`out` appears whole or not at all."""
+    """Write the edited run into `out`, whole or not at all, and return its results."""
     if not (remove or rename):
         raise UserError("Say what to change, with --remove CLASS or --rename OLD=NEW.")
     require_outside(out, run, "--out")
@@ -41,14 +39,14 @@ def edit(run: Path, out: Path, remove: Sequence[str], rename: Mapping[str, str])
         raise UserError(f"{out} exists already. Choose another --out.")
     source, before = RunFolder(run), finished_checkpoint(run)
     source.require_finished()
-    kept, names = _new_classes(before["classes"], remove, rename)
+    staying, names = _new_classes(before["classes"], remove, rename)
     config = restore_config(before["config"])
     method, after = rebuild_method(before, config), before
     if remove:
-        after, config.run.name = _without_classes(before, method, kept), None
+        after, config.run.name = _without_classes(before, method, staying), None
     config.run.dir, config.run.source, config.run.start_from = str(out), None, None
     sizes = [record["classes"] for record in after["history"]]
-    # So that no report takes it for a run of the recipe that it came from.
+    # So that no report takes it for a run of the settings that it came from.
     config.scenario = ScenarioSettings(increment=sizes, classes=names)
     after = _named(after, names, config)
     results = results_from(after, method.rule, finished=True)
@@ -60,45 +58,46 @@ def edit(run: Path, out: Path, remove: Sequence[str], rename: Mapping[str, str])
             folder.write_config(config)
             folder.write_checkpoint(after)
             folder.write_results(results)
-            for task in () if remove else source.kept_tasks():
-                folder.keep_task(_named(source.read_task(task), names, config))
-            if source.kept_images.exists():
-                copy_images(source.kept_images, folder.kept_images, before["classes"], names)
+            for task in () if remove else source.stored_tasks():
+                folder.write_task(_named(source.read_task(task), names, config))
+            if source.image_archive.exists():
+                copy_images(source.image_archive, folder.image_archive, before["classes"], names)
         os.replace(folder.path, out.resolve())
     if after["features"]:
-        results["by_class"] = compare_by_class(before, after, dict(enumerate(kept)))
+        results["by_class"] = compare_by_class(before, after, dict(enumerate(staying)))
     return results
 
 
 def _new_classes(
     classes: list[str], remove: Sequence[str], rename: Mapping[str, str]
 ) -> tuple[list[int], list[str]]:
-    """The labels that stay, and their names from now on."""
+    """Return the labels that stay, and their names from now on."""
     known = list(map(nfc, classes))
     gone, renamed = set(map(nfc, remove)), {nfc(old): nfc(new) for old, new in rename.items()}
-    for name in sorted({*gone, *renamed} - {*known}):
+    if unknown := {*gone, *renamed} - {*known}:
+        name = min(unknown)
         hint = did_you_mean(name, known) or f" It has {name_list(list(map(repr, known)))}."
         raise UserError(f"The run has no class {name!r}.{hint}")
-    for name in gone & renamed.keys():
-        raise UserError(f"{name!r} cannot be both removed and renamed.")
-    kept = [label for label, name in enumerate(known) if name not in gone]
-    names = [renamed.get(known[label], classes[label]) for label in kept]
-    if len(kept) < 2:
+    if both := gone & renamed.keys():
+        raise UserError(f"{min(both)!r} cannot be both removed and renamed.")
+    staying = [label for label, name in enumerate(known) if name not in gone]
+    names = [renamed.get(known[label], classes[label]) for label in staying]
+    if len(staying) < 2:
         raise UserError("A model needs at least 2 classes, and fewer would be left.")
     for name, count in Counter(map(nfc, names)).items():
         if count > 1 or not name:
             raise UserError(f"Two classes would be named {name!r}." if name else "A class needs a name.")
-    return kept, names
+    return staying, names
 
 
-def _without_classes(checkpoint: Checkpoint, method: Method, kept: list[int]) -> Checkpoint:
-    """The earlier tasks' scores describe models that knew those classes, so all that stay form one task."""
+def _without_classes(checkpoint: Checkpoint, method: Method, staying: list[int]) -> Checkpoint:
+    """Solve the head for the classes that stay. They form one task, since older scores knew the others."""
     if not checkpoint["features"]:
         raise UserError(
             f"method={checkpoint['config']['method']['name']} has trained each class into its network, "
             "so none can be removed. Train anew without it. A run of +exp=photos can remove classes."
         )
-    started, store = time.perf_counter(), FeatureStore(checkpoint["features"]).of_classes(kept)
+    started, store = time.perf_counter(), FeatureStore(checkpoint["features"]).of_classes(staying)
     learnt, held_out = store.split(held_out=False), store.split(held_out=True)
     if not len(held_out.labels):
         raise UserError(
@@ -106,11 +105,11 @@ def _without_classes(checkpoint: Checkpoint, method: Method, kept: list[int]) ->
         )
     with torch.no_grad():
         chosen = method.fit(learnt, held_out)
-    logits = read_in_parts(method.classifier(), held_out.features)
-    seconds, nothing = time.perf_counter() - started, [torch.empty(0, dtype=torch.int64)] * len(kept)
+    logits, labels = store.held_out_logits(method)
+    seconds = time.perf_counter() - started
     record = TaskRecord(
-        classes=len(kept),
-        scores={"head": score(logits, held_out.labels, [Task(0, 0, len(kept))])},
+        classes=len(staying),
+        scores={"head": score(logits, labels, [Task(0, 0, len(staying))])},
         parameters=method.classifier().size(),
         stored_images=0,
         chosen=chosen,
@@ -121,7 +120,6 @@ def _without_classes(checkpoint: Checkpoint, method: Method, kept: list[int]) ->
     return checkpoint | {
         "model": dict(method.state_dict()),
         "features": store.state(),
-        "memory": StoredMemory(exemplars=nothing, reserved=nothing),
         "history": [record],
         "image_counts": torch.bincount(learnt.labels).tolist(),
     }

@@ -1,5 +1,9 @@
-"""Whether two recipes train the same first task. Both are tried, so a user's method declares nothing."""
+"""Decides whether two methods train the same first task, and carries its weights from one to the other.
 
+Ours declare it in `Method.first_task_signature`. A user's class that does not is tried on a synthetic batch.
+"""
+
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +15,17 @@ from cpns.engine.methods.base import Method, Stage, TaskData
 from cpns.engine.methods.build import grow, make_method
 from cpns.engine.methods.probe import agree, stage_losses, synthetic_batch, trained_modules
 from cpns.engine.models.backbones import pool
+from cpns.engine.plugins.base import Plugin
 from cpns.pipelines.scenario import Task
 
+log = logging.getLogger("cpns")
 _LARGEST_PROBE = 64  # pixels a side, for the networks that take any size
 
 
 @dataclass
 class FirstTask:
+    """A spare method, grown for the first task."""
+
     config: Config
     task: Task
 
@@ -27,14 +35,15 @@ class FirstTask:
         self.stages = self.method.stages(self.task)
 
     def trained(self) -> list[Tensor]:
-        """By their place in the stages, which two methods share where their names differ."""
+        """Return the trained tensors in the stages' order, which two methods share where names differ."""
         return [tensor for stage in self.stages for tensor in trained_modules(stage).state_dict().values()]
 
-    def take(self, tensors: list[Tensor]) -> None:
-        for own, tensor in zip(self.trained(), tensors, strict=True):
-            own.copy_(tensor)
+    def load(self, tensors: list[Tensor]) -> None:
+        for target, tensor in zip(self.trained(), tensors, strict=True):
+            target.copy_(tensor)
 
     def outline(self) -> Any:
+        """Return all that can be compared without computing: the shapes, the data and the schedules."""
         return (
             self.method.reserved_share,
             [tensor.shape for tensor in self.trained()],
@@ -42,9 +51,9 @@ class FirstTask:
         )
 
     def behaviour(self, weights: list[Tensor]) -> tuple[list[Tensor | None], bool]:
-        """All that its stages compute at these weights, and whether its hooks left the model as it was."""
+        """Return what the stages compute at these weights, and whether the hooks left the model unchanged."""
         self.method.double().eval()
-        self.take(weights)
+        self.load(weights)
         size, found = self.config.data.image_size, []
         if self.config.model.backbone in ("resnet18", "resnet32", "convnet"):
             size = min(size, _LARGEST_PROBE)
@@ -53,7 +62,9 @@ class FirstTask:
             images, labels = synthetic_batch(stage, self.task, size, keeps_old=False)
             with torch.no_grad():
                 counts = 1 + torch.arange(self.task.num_seen)
-                stage.prepare(TaskData(counts, labels, lambda extractor, own=images[0]: pool(extractor(own))))  # type: ignore[misc]
+                stage.prepare(
+                    TaskData(counts, labels, lambda extractor, view=images[0]: pool(extractor(view)))
+                )  # type: ignore[misc]
                 stage.before_epoch()
             torch.default_generator.manual_seed(0)
             parameters = list(trained_modules(stage).requires_grad_(True).parameters())
@@ -68,7 +79,7 @@ class FirstTask:
 
 
 def _outline(stage: Stage) -> Any:
-    """A schedule for each weight, however the stage has grouped them."""
+    """Describe a stage with a schedule for each weight, however it has grouped them."""
     schedules = [
         group.schedule.resized(stage.epochs)
         for group in stage.groups
@@ -83,21 +94,43 @@ def _copy(method: Method) -> dict[str, Tensor]:
 
 
 def learnt_weights(config: Config, task: Task, model: dict[str, Tensor]) -> list[Tensor]:
-    """Of a checkpoint's `model` after the first task."""
+    """Return the trained tensors of a checkpoint's `model` after the first task."""
     first = FirstTask(config, task)
     first.method.finish(task)
     first.method.load_state_dict(model)
     return first.trained()
 
 
-def is_the_same(then: Config, now: Config, task: Task, learnt: list[Tensor], same_classes: bool) -> bool:
-    """At the first weights and at the `learnt` ones. Another class takes over only what the stages train."""
-    if FirstTask(then, task).outline() != (fresh := FirstTask(now, task)).outline():
+def has_same_classes(first: Config, second: Config) -> bool:
+    return (first.method._target_, first.plugin._target_) == (second.method._target_, second.plugin._target_)
+
+
+def trains_the_same(then: Config, now: Config, task: Task, model: dict[str, Tensor]) -> bool:
+    """Return whether `now` would train the first task as `then` did, which ended with the weights `model`."""
+    earlier, fresh = FirstTask(then, task), FirstTask(now, task)
+    if earlier.outline() != fresh.outline():
         return False
-    for weights in (fresh.trained(), learnt):
-        (old, old_inert), (new, new_inert) = (
-            FirstTask(each, task).behaviour(weights) for each in (then, now)
-        )
-        if not (same_classes or (old_inert and new_inert)) or not all(map(agree, old, new)):
+    signatures = [_declared_signature(each.method) for each in (earlier, fresh)]
+    if None not in signatures:
+        return signatures[0] == signatures[1]
+    log.info(
+        "A method declares no first_task_signature, so a trial on a synthetic batch decides whether "
+        "it shares the first task. The trial can miss a term that acts only at other weights."
+    )
+    for weights in (fresh.trained(), learnt_weights(then, task, model)):
+        old, old_inert = FirstTask(then, task).behaviour(weights)
+        new, new_inert = FirstTask(now, task).behaviour(weights)
+        # Another class takes over only what the stages train.
+        if not (has_same_classes(then, now) or (old_inert and new_inert)) or not all(map(agree, old, new)):
             return False
     return True
+
+
+def _declared_signature(method: Method) -> dict[str, Any] | None:
+    """Return None for a user's class that only inherits a signature, since it may have changed the loss."""
+    kind = type(method)
+    if not (kind.__module__.startswith("cpns.") or "first_task_signature" in vars(kind)):
+        return None
+    if isinstance(method, Plugin) and _declared_signature(method.host) is None:
+        return None
+    return method.first_task_signature()

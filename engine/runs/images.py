@@ -1,29 +1,27 @@
-"""Whether the images at hand are those that a run began with."""
+"""Checks that the images at hand are those that a run began with, and copes with unreadable files."""
 
 import logging
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cpns.configs.errors import UserError
 from cpns.engine.storage.checkpoint import Checkpoint
 from cpns.engine.storage.fingerprint import (
     SPLITS,
-    Match,
-    images_at,
-    in_current_layout,
-    match_images,
+    ImageKeys,
     read_fingerprint,
     read_unreadable,
     write_fingerprint,
     write_unreadable,
 )
 from cpns.pipelines.decode import UnreadableImages
-from cpns.pipelines.index import ImageSet, name_list
+from cpns.pipelines.index import ImageSet, name_list, rows_by_label
 from cpns.pipelines.scan import FileRecords, ScanResult, unreadable_files
 from cpns.pipelines.scenario import Scenario
 
@@ -31,33 +29,45 @@ log = logging.getLogger("cpns")
 _CLASSES_NAMED = 20
 
 
-def verify_images(
-    folder: Path, scenario: Scenario, scan: ScanResult, checkpoint: Checkpoint | None, known_in: Path
-) -> Match | None:
-    """Refuses other images before it writes anything. None for a finished run that cannot vouch for them.
+@dataclass
+class Match:
+    """Today's images against the stored ones. Rows count through the training, then the test images."""
 
-    `checkpoint` comes from the run in `known_in`, which is `folder` unless this one starts from another.
+    records: dict[str, FileRecords]  # the fingerprint from now on
+    rows: dict[str, NDArray[np.intp]]  # of each of those records; −1 for a removed file
+    changes: dict[int, list[tuple[str, int]]]  # by label: what happened, and to which row, or −1
+
+
+def verify_images(
+    folder: Path, scenario: Scenario, scan: ScanResult, checkpoint: Checkpoint | None, fingerprint_in: Path
+) -> Match | None:
+    """Check the images against the run's fingerprint, and only then bring the fingerprint up to date.
+
+    `checkpoint` comes from the run in `fingerprint_in`, which is `folder` except under `run.start_from`.
+    Return None, and write nothing, if the run is finished and has no fingerprint.
     """
-    match, stored = compare(known_in, scenario, scan, checkpoint)
-    if known_in != folder:
+    match, stored = compare_images(fingerprint_in, scenario, scan, checkpoint)
+    if fingerprint_in != folder:
         stored = None
     elif checkpoint and not stored and len(checkpoint["history"]) == len(scenario.tasks):
         return None
-    if not stored or not all(np.array_equal(stored[split], match.marks[split]) for split in SPLITS):
-        write_fingerprint(folder, match.marks)
-    excused = images_at(scenario, scan.faults)
-    excused |= {mark[:2] for split in SPLITS for mark in match.marks[split][match.rows[split] < 0].tolist()}
-    if excused != read_unreadable(folder):  # a file that can be read again is known as it is now
-        write_unreadable(folder, excused)
+    if not stored or not all(np.array_equal(stored[split], match.records[split]) for split in SPLITS):
+        write_fingerprint(folder, match.records)
+    unreadable = _keys_of(scenario, scan.faults)
+    unreadable |= {
+        record[:2] for split in SPLITS for record in match.records[split][match.rows[split] < 0].tolist()
+    }
+    if unreadable != read_unreadable(folder):  # a file that can be read again is known as it is now
+        write_unreadable(folder, unreadable)
     if scan.faults:
         raise UnreadableImages(scan.faults)
     return match
 
 
-def compare(
+def compare_images(
     folder: Path, scenario: Scenario, scan: ScanResult, checkpoint: Checkpoint | None
 ) -> tuple[Match, dict[str, FileRecords] | None]:
-    """Also returns the stored fingerprint, if the run has one."""
+    """Refuse images that differ from the run's. Return their match, and the stored fingerprint if any."""
     counts = checkpoint["image_counts"] if checkpoint else []
     stored = read_fingerprint(folder) if checkpoint else None
     if stored is None or _counts(stored, len(counts)) != counts:
@@ -69,17 +79,17 @@ def compare(
         if checkpoint:
             log.warning("The run has no fingerprint of its images, so only their numbers are checked.")
         stored = None
-    known, excused = (
-        in_current_layout(scenario, stored, read_unreadable(folder)) if stored else (scan.records, set())
+    known, unreadable = (
+        _in_current_layout(scenario, stored, read_unreadable(folder)) if stored else (scan.records, set())
     )
-    match = match_images(known, scan.records, len(counts), excused | images_at(scenario, scan.faults))
+    match = match_images(known, scan.records, len(counts), unreadable | _keys_of(scenario, scan.faults))
     if match.changes:
         _refuse(folder, [_describe(scenario, label, changes) for label, changes in match.changes.items()])
     return match, stored
 
 
-def _counts(marks: dict[str, FileRecords], classes: int) -> list[int]:
-    return np.bincount(marks["train"]["label"], minlength=classes)[:classes].tolist()
+def _counts(records: dict[str, FileRecords], classes: int) -> list[int]:
+    return np.bincount(records["train"]["label"], minlength=classes)[:classes].tolist()
 
 
 def _describe(scenario: Scenario, label: int, changes: list[tuple[str, int]]) -> str:
@@ -93,15 +103,16 @@ def _describe(scenario: Scenario, label: int, changes: list[tuple[str, int]]) ->
 
 def _refuse(folder: Path, lines: list[str]) -> None:
     heading = f"The run in {folder} began with other images. Put those back, or train in another folder."
-    rest = [f"and others in {name_list([line.rpartition(': ')[0] for line in lines[_CLASSES_NAMED:]])}"]
-    raise UserError("\n  ".join([heading, *lines[:_CLASSES_NAMED], *rest[: len(lines) > _CLASSES_NAMED]]))
+    if rest := [line.rpartition(": ")[0] for line in lines[_CLASSES_NAMED:]]:
+        lines = [*lines[:_CLASSES_NAMED], f"and others in {name_list(rest)}"]
+    raise UserError("\n  ".join([heading, *lines]))
 
 
 def restore_split(scenario: Scenario, match: Match) -> Scenario:
-    """Each image in the split and the order that the run knows it by."""
+    """Return the scenario with each image in the split and the place that it had when the run began."""
     removed = {}
-    for label in np.unique(match.marks["train"]["label"][match.rows["train"] < 0]).tolist():
-        is_gone = match.rows["train"][match.marks["train"]["label"] == label] < 0
+    for label in np.unique(match.records["train"]["label"][match.rows["train"] < 0]).tolist():
+        is_gone = match.rows["train"][match.records["train"]["label"] == label] < 0
         if is_gone.all():
             name = scenario.class_names[label]
             raise UserError(
@@ -131,14 +142,89 @@ def restore_split(scenario: Scenario, match: Match) -> Scenario:
 
 @contextmanager
 def reporting_unreadable(folder: Path, scenario: Scenario) -> Iterator[None]:
-    """When a loader meets one, find all the others, and let the run go on without any of them."""
+    """When a loader meets an unreadable file, find all the others, and note them so that they may change."""
     try:
         yield
     except UnreadableImages as met:
         log.error("An image cannot be read. Checking all the others, to name every such file at once.")
         error = UnreadableImages(met.causes | unreadable_files(scenario))
         if folder.is_dir():
-            write_unreadable(folder, images_at(scenario, error.causes), keep_earlier=True)
+            write_unreadable(folder, _keys_of(scenario, error.causes), keep_earlier=True)
         else:
             error.add_note("First run the command on the first node alone: only there can the run note them.")
         raise error from None
+
+
+def _keys_of(scenario: Scenario, paths: dict[str, str]) -> ImageKeys:
+    found: ImageKeys = set()
+    for images in scenario.splits.values() if paths else ():
+        rows = [row for row, path in enumerate(images.paths or ()) if path in paths]
+        found |= set(zip(images.labels[rows].tolist(), images.keys()[rows].tolist(), strict=True))
+    return found
+
+
+def _in_current_layout(
+    scenario: Scenario, stored: dict[str, FileRecords], unreadable: ImageKeys
+) -> tuple[dict[str, FileRecords], ImageKeys]:
+    """Rename the stored keys of test images that have since moved into class folders, or out of them."""
+    test, records = scenario.test, stored["test"].copy()
+    then = zip(test.labels.tolist(), test.keys_in_other_layout(scenario.class_names).tolist(), strict=True)
+    now = dict(zip(then, test.keys().tolist(), strict=True))
+    records["key"] = [now.get((label, key), key) for label, key, *_ in records.tolist()]
+    return stored | {"test": records}, {(label, now.get((label, key), key)) for label, key in unreadable}
+
+
+def match_images(
+    stored: dict[str, FileRecords], found: dict[str, FileRecords], classes: int, unreadable: ImageKeys
+) -> Match:
+    """Match the `found` images with the `stored` ones, in the `classes` that the run has seen so far."""
+    today = np.concatenate([found[split] for split in SPLITS])
+    first_row = {"train": 0, "test": len(found["train"])}
+    stored_rows, found_rows = (
+        {split: rows_by_label(records[split]["label"]) for split in SPLITS} for records in (stored, found)
+    )
+    removed: dict[str, list[FileRecords]] = {split: [] for split in SPLITS}
+    rows: dict[str, list[NDArray[np.intp]]] = {split: [] for split in SPLITS}
+    changes, none = {}, np.empty(0, np.intp)
+    for label in range(today["label"].max() + 1):
+        then = {split: stored[split][stored_rows[split].get(label, none)] for split in SPLITS}
+        now = {split: first_row[split] + found_rows[split].get(label, none) for split in SPLITS}
+        if label < classes and not all(np.array_equal(then[split], today[now[split]]) for split in SPLITS):
+            now, changes[label] = _match_class(then, now, today, unreadable)
+        for split in SPLITS:
+            rows[split].append(now[split])
+            removed[split].append(then[split][np.flatnonzero(now[split] < 0)])
+    # Gathered at once: the allocator would keep the memory of a thousand parts.
+    all_rows = {split: np.concatenate(rows[split]) for split in SPLITS}
+    records = {split: today[all_rows[split]] for split in SPLITS}
+    for split in SPLITS:
+        records[split][all_rows[split] < 0] = np.concatenate(removed[split])
+    return Match(records, all_rows, {label: changed for label, changed in changes.items() if changed})
+
+
+def _match_class(
+    then: dict[str, FileRecords], now: dict[str, NDArray[np.intp]], today: FileRecords, unreadable: ImageKeys
+) -> tuple[dict[str, NDArray[np.intp]], list[tuple[str, int]]]:
+    spare = {
+        split: dict(zip(today["key"][now[split]].tolist(), now[split].tolist(), strict=True))
+        for split in SPLITS
+    }
+    rows = {split: [spare[split].pop(key, -1) for key in then[split]["key"].tolist()] for split in SPLITS}
+    # Where we hold images out, a removal moves others across that line. They go back.
+    may_move = any(record[:2] in unreadable for split in SPLITS for record in then[split].tolist())
+    changes = []
+    for split, other in (SPLITS, SPLITS[::-1]):
+        for place, (label, key, size, digest) in enumerate(then[split].tolist()):
+            if may_move and rows[split][place] < 0:
+                rows[split][place] = spare[other].pop(key, -1)
+            if (label, key) in unreadable:
+                continue
+            if (row := rows[split][place]) < 0:
+                changes.append(("missing", row))
+            elif today["size"][row] != size or (digest and today["digest"][row] not in (0, digest)):
+                changes.append(("changed", row))
+    new = [row for split in SPLITS for row in spare[split].values()]
+    # Under `data.validation`, a removal can also bring in an image of the unused test split. It stays out.
+    if len(new) > (sum(rows[split].count(-1) for split in SPLITS) if may_move else 0):
+        changes += [("new", row) for row in new]
+    return {split: np.array(rows[split], np.intp) for split in SPLITS}, changes

@@ -1,10 +1,10 @@
-"""`cpns train --plan`: a run's tasks, stages and steps, its arithmetic, and its time and memory."""
+"""`cpns train --plan`: estimates a run's stages, steps, operations, time and memory."""
 
 import resource
 import sys
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -14,12 +14,11 @@ import torch
 
 from cpns.configs.schema import Config
 from cpns.engine.evaluation.features import FeatureReader
-from cpns.engine.memory.exemplars import quota
+from cpns.engine.memory.exemplars import Memory
 from cpns.engine.methods.base import Method, Stage
-from cpns.engine.methods.build import grow, make_method
-from cpns.engine.runs.data import as_the_model_reads, make_scenario, open_checked_loader
-from cpns.engine.runs.preprocessing import settle_preprocessing
-from cpns.engine.runtime.choices import resolve_runtime
+from cpns.engine.methods.build import grow
+from cpns.engine.runs.setup import set_up
+from cpns.engine.runs.start import Start
 from cpns.engine.runtime.ranks import join_ranks
 from cpns.engine.runtime.runtime import Runtime
 from cpns.engine.training.bank import FeatureBank
@@ -27,11 +26,9 @@ from cpns.engine.training.flops import TaskFlops, count_run
 from cpns.engine.training.forecast import StageWork, planned_work
 from cpns.engine.training.stage_loop import run_stage
 from cpns.engine.training.step import TrainStep
-from cpns.engine.training.workload import check_bank_size, check_batches, check_memory
-from cpns.pipelines.augment.policy import make_policy
+from cpns.engine.training.workload import check_workload, planned_memory
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loaders.base import Loader
-from cpns.pipelines.loaders.choice import choose_loader
 from cpns.pipelines.sampler import StageSampler
 from cpns.pipelines.scenario import Scenario, Task
 
@@ -50,22 +47,14 @@ class Estimate:
 
 
 def estimate_run(config: Config) -> Estimate:
-    """The first, the second and the last task are timed. Between those two, a step's cost grows in a line."""
-    settle_preprocessing(config)
-    with join_ranks(config.runtime.device) as ranks:
-        method = make_method(config)
-        scenario = as_the_model_reads(make_scenario(config, ranks, is_new=True), config)
-        check_memory(config, method, scenario)
-        check_batches(config, scenario, ranks.world_size)
-        work, first = planned_work(config, scenario), config.run.start_after if config.run.start_from else 0
-        steps = sum(stage.steps for task in work[first:] for stage in task)
-        runtime = resolve_runtime(config, ranks, lambda: steps, method.capturable)
-        check_bank_size(config, scenario, runtime)
-        name, _ = choose_loader(config.data.loader, make_policy(config), scenario.train, ranks.device)
-        _, loader = open_checked_loader(name, config, runtime, scenario.train)
-        with closing(loader):
-            timer = _Timer(config, scenario, method, runtime, loader)
-            rates = timer.rates(work)
+    """Time the first, the second and the last task, and interpolate a step's cost between the last two."""
+    first = config.run.start_after if config.run.start_from else 0
+    with join_ranks(config.runtime.device) as ranks, ExitStack() as stack:
+        setup = set_up(config, ranks, Start(inherited_tasks=first))
+        method, scenario, runtime = setup.method, setup.scenario, setup.runtime
+        check_workload(config, method, scenario, runtime)
+        timer = _Timer(config, scenario, method, runtime, setup.open_loader(scenario.train, stack))
+        rates = timer.rates(work := planned_work(config, scenario))
     last = len(work) - 1
 
     def rate(task: int, column: int) -> float:
@@ -99,12 +88,12 @@ class _Timer:
         self._read = FeatureReader(self.loader, self.runtime, self.config.eval.batch_size)
 
     def after_step(self, *_: object) -> None:
-        """In a monitor's place. An untrained model's losses mean nothing, so none is read."""
+        """Stand in for a monitor, and read no loss, since an untrained model's mean nothing."""
 
     def rates(self, work: list[list[StageWork]]) -> dict[int, list[float]]:
-        """By task: its seconds outside the stages, and then each stage's seconds for an image."""
+        """Return each timed task's seconds outside its stages, and then each stage's seconds for an image."""
         rates = {}
-        for task in self.scenario.tasks:
+        for task, memory in planned_memory(self.config, self.method, self.scenario):
             grow(self.method, task, self.config.seed)
             self.runtime.place(self.method)
             if task.index == 0:
@@ -117,7 +106,7 @@ class _Timer:
             self.method.finish(task)
             if is_timed:
                 self.runtime.place(self.method.eval())
-                rates[task.index].insert(0, self._besides(task))
+                rates[task.index].insert(0, self._besides(task, memory))
         return rates
 
     def _stage(self, stage: Stage, task: Task, planned: StageWork) -> float:
@@ -133,7 +122,7 @@ class _Timer:
             renewing = (self._now() - started) / (config.bank.views * len(ids)) * views_an_epoch
             self.features_bytes = bank.features.nbytes * planned.images // len(ids)
         # One epoch, so that the bank is not renewed and every batch is full.
-        plan = StageSampler(
+        sampler = StageSampler(
             np.resize(ids, 2 * (skipped + timed) * size),
             **{"seed": config.seed, "task": task.index, "stage": 0, "epochs": 1, "views": stage.views},
             batch_size=size,
@@ -151,13 +140,13 @@ class _Timer:
         parts: dict[str, Any] = {"loader": self.loader, "images": self.scenario.train, "monitor": self}
         with (
             closing(step),
-            closing(run_stage(stage, step, plan, 0, runtime=runtime, bank=bank, **parts)) as steps,
+            closing(run_stage(stage, step, sampler, 0, runtime=runtime, bank=bank, **parts)) as steps,
         ):
             list(islice(steps, skipped))
             return self._seconds(lambda: list(islice(steps, timed))) / (timed * size) + renewing
 
-    def _besides(self, task: Task) -> float:
-        """Herding and evaluation. New images pass through every extractor, and others through the newest."""
+    def _besides(self, task: Task, memory: Memory) -> float:
+        """Time herding and evaluation. New images pass through every extractor, and old ones the newest."""
         scenario, extractors = self.scenario, len(self.method.classifier().extractors)
         count = 3 * self.config.eval.batch_size * self.runtime.ranks.world_size
         every, newest = (
@@ -169,11 +158,8 @@ class _Timer:
         if self.method.keeps_features:  # solving is left out
             new, old = new + len(scenario.new_ids(task)), 0
         if self.method.keeps_exemplars:
-            new += len(scenario.new_ids(task))
-            old += min(
-                quota(self.config.memory, task.num_seen) * task.num_old,
-                int((scenario.train.labels < task.num_old).sum()),
-            )
+            new += len(memory.new_ids(task))
+            old += len(memory.herding_ids(task)) - len(memory.new_ids(task))
         width = sum(extractor.width for extractor in self.method.classifier().extractors)
         self.features_bytes = max(
             self.features_bytes, (new + old) * width * (4 + self.runtime.dtype.itemsize)

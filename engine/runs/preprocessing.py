@@ -1,4 +1,4 @@
-"""The settings of preprocessing that a command leaves open. A run settles them once, and then keeps them."""
+"""Fills in the settings of preprocessing that a command leaves open. A run does so once, at its start."""
 
 import logging
 from pathlib import Path
@@ -9,21 +9,23 @@ from cpns.engine.models.pretrained import normalisation
 log = logging.getLogger("cpns")
 
 
-def settle_preprocessing(config: Config, begun: Config | None = None) -> None:
-    """`begun` has the settings that the run's folder holds, if it holds a run."""
+def settle_preprocessing(config: Config, earlier: Config | None = None) -> None:
+    """Take the open settings from the `earlier` ones of the same data, or else from the model and dataset."""
     data = config.data
     for name in ("mean", "std"):
         if getattr(config.augment, name) is None:
             backbone = config.model.backbone.removeprefix(TIMM_PREFIX)
             setattr(
-                config.augment, name, getattr(begun.augment, name) if begun else normalisation(backbone)[name]
+                config.augment,
+                name,
+                getattr(earlier.augment, name) if earlier else normalisation(backbone)[name],
             )
     if data.transparency == "auto":
         fitting = "show" if data.is_user_data else "drop"
-        data.transparency = begun.data.transparency if begun else fitting
-    data.name = data.name or (begun and begun.data.name) or _dataset_name(data)
-    if data.bit_depth is None and begun:
-        data.bit_depth = begun.data.bit_depth
+        data.transparency = earlier.data.transparency if earlier else fitting
+    data.name = data.name or (earlier and earlier.data.name) or _dataset_name(data)
+    if data.bit_depth is None and earlier:
+        data.bit_depth = earlier.data.bit_depth
 
 
 def _dataset_name(data: DataSettings) -> str:
@@ -38,7 +40,7 @@ def _dataset_name(data: DataSettings) -> str:
 
 
 def settle_bit_depth(config: Config, used_bits: int | None, has_begun: bool) -> None:
-    """`used_bits` are those of the 16-bit grey files, if there are any."""
+    """Set a new run's `data.bit_depth` to the bits that its 16-bit grey files use, if there are any."""
     if used_bits is None:
         return
     if config.data.bit_depth is None and not has_begun:

@@ -1,4 +1,4 @@
-"""The stored form of a run: tensors and plain data only, so that it loads with `weights_only`."""
+"""The format of a checkpoint: tensors and plain data only, so that it loads with `weights_only`."""
 
 import zipfile
 from io import BytesIO
@@ -9,16 +9,14 @@ import torch
 from torch import Tensor
 
 from cpns.configs.errors import UserError, is_out_of_memory
-from cpns.engine.closed_form.store import StoredFeatures
 from cpns.engine.evaluation.metrics import Scores
 from cpns.engine.memory.exemplars import StoredMemory
+from cpns.engine.storage.migrations import CHECKPOINT_VERSION, migrate_checkpoint, require_known_version
 from cpns.pipelines.scenario import Task, split_into_tasks
-
-CHECKPOINT_VERSION = 4
 
 
 class Timing(TypedDict):
-    """What a task has taken, over all the processes that have worked on it."""
+    """The time and the steps that a task has taken, over all the processes that have worked on it."""
 
     seconds: float
     time: dict[str, float]  # those seconds by part
@@ -34,8 +32,8 @@ class TaskRecord(Timing):
     flops: NotRequired[dict[str, int]]  # by part; absent if the task was not counted
 
 
-class Progress(Timing):
-    """How far an unfinished task has come."""
+class StagePosition(TypedDict, total=False):
+    """Where an unfinished task stands in its stages. It is empty once the task has left them behind."""
 
     stage: int
     step: int  # steps done in that stage
@@ -44,10 +42,24 @@ class Progress(Timing):
     optimizers: dict[str, Any]  # empty once the stage has ended
 
 
+class Progress(Timing, StagePosition):
+    """How far an unfinished task has come."""
+
+
+class StoredFeatures(TypedDict):
+    """A closed-form run's features, a row for each image in the order of reading. No row ever changes."""
+
+    values: Tensor  # [n, width], fp32
+    labels: Tensor  # [n]
+    digests: Tensor  # [n], of the files' contents
+    held_out: Tensor  # [n], bool
+    inherited: int  # the first so many come from the run that `cpns add` began this one from
+
+
 class TrainState(TypedDict):
     model: dict[str, Tensor]
-    memory: StoredMemory
-    features: StoredFeatures | None  # of a method that keeps them
+    memory: StoredMemory | None  # of a method that keeps images
+    features: StoredFeatures | None  # of a closed-form method
     prototypes: Tensor | None  # of the nearest-mean rule, after the last finished task
     history: list[TaskRecord]
     progress: Progress | None
@@ -58,9 +70,7 @@ class Checkpoint(TrainState):
     config: dict[str, Any]
     runtime: dict[str, Any]  # what computed the newest steps
     classes: list[str]  # those of an unfinished task included
-    image_counts: list[
-        int
-    ]  # training images that each class began with: the memory holds positions among them
+    image_counts: list[int]  # the training images that each class began with, which `memory` indexes
     inherited_tasks: int  # learnt by the run that `cpns add` or `run.start_from` began this one from
     edited: bool  # `cpns edit` made it, so its classes are no longer those of its data
 
@@ -70,14 +80,13 @@ def finished_tasks(checkpoint: TrainState) -> list[Task]:
     return split_into_tasks(sum(sizes), None, sizes) if sizes else []
 
 
-def past_the_stages(stages: int, spent: Timing, step: int = 0) -> Progress:
-    """A task that has taken all its steps, and has yet to be solved, herded or scored."""
-    so_far = Timing(seconds=spent["seconds"], time=spent["time"], steps=spent["steps"])
-    return Progress(stage=stages, step=step, steps_per_epoch=1, ranks=1, optimizers={}, **so_far)
+def after_the_stages(record: TaskRecord) -> Progress:
+    """Reopen a finished task, to be solved, herded and scored again without any more steps."""
+    return Progress(seconds=record["seconds"], time=record["time"], steps=record["steps"])
 
 
 def without_confusion(history: list[TaskRecord]) -> list[TaskRecord]:
-    """Results show only the newest matrix, and all of them together would grow as the cube of the tasks."""
+    """Return the records without their confusion matrices, which would grow as the cube of the tasks."""
     lighter = [record.copy() for record in history]
     for record in lighter:
         record["scores"] = {rule: scores.copy() for rule, scores in record["scores"].items()}
@@ -87,8 +96,8 @@ def without_confusion(history: list[TaskRecord]) -> list[TaskRecord]:
 
 
 def read_checkpoint(path: Path) -> Checkpoint | None:
-    """None if the file is damaged. It is read whole first, since zipfile takes an I/O error for damage."""
-    try:
+    """Read and migrate a checkpoint. Return None if the file is damaged."""
+    try:  # whole and first, since zipfile would take an I/O error for damage
         content = BytesIO(path.read_bytes())
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Nothing was changed; try again.") from error
@@ -103,15 +112,6 @@ def read_checkpoint(path: Path) -> Checkpoint | None:
         if is_out_of_memory(error):
             raise UserError(f"There is not enough memory to read {path}.") from error
         return None
-    if version > CHECKPOINT_VERSION:
-        raise UserError(f"{path} has format version {version}, from a later release. Upgrade cpns.")
-    if version == 1:
-        for record in filter(None, [*checkpoint["history"], checkpoint["progress"]]):
-            record["time"] = {"not_recorded": record["seconds"]}
-    if version < 3:
-        checkpoint["history"][:-1] = without_confusion(checkpoint["history"][:-1])
-        if checkpoint["progress"]:
-            checkpoint["progress"] |= {"steps_per_epoch": None, "ranks": checkpoint["runtime"]["ranks"]}
-    if version < 4:
-        checkpoint |= {"features": None, "edited": False}
-    return checkpoint | {"version": CHECKPOINT_VERSION}
+    require_known_version(path, version, CHECKPOINT_VERSION)
+    migrate_checkpoint(checkpoint)
+    return checkpoint

@@ -1,4 +1,4 @@
-"""`images.zip`: exemplars and a few test images of each class, so that `cpns add` needs no dataset."""
+"""Reads and writes `images.zip`: the exemplars and a few test images, so that `cpns add` needs no dataset."""
 
 import json
 import zipfile
@@ -8,56 +8,48 @@ from io import BytesIO
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
 from cpns.configs.errors import UserError
 from cpns.configs.schema import Config
-from cpns.engine.memory.exemplars import Ids, Memory
+from cpns.engine.memory.exemplars import Ids
+from cpns.engine.storage.migrations import IMAGE_ARCHIVE_VERSION, require_known_version
 from cpns.engine.storage.run_folder import atomic_write
 from cpns.pipelines.decode import load_picture, open_picture, rgb_picture
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.reading import thread_map
 from cpns.pipelines.scenario import Scenario
 
-KEPT_IMAGES_VERSION = 1
 KINDS = ("exemplars", "reserved", "held_out")
 _LOSSLESS_PIXELS = 128 * 128
 # Larger pictures are decoded one at a time. Each thread that held one would keep its memory afterwards.
 _SMALL_PIXELS = 1_000_000
 
 
-def keep_images(
-    path: Path, scenario: Scenario, memory: Memory, config: Config, newly_learnt: bool, same_images: bool
-) -> None:
-    """Members are named `<kind>/<label>/<rank>`, never after the user's classes or files.
+def archive_index(scenario: Scenario, ids: dict[str, dict[int, Ids]]) -> dict[str, Any]:
+    """Return the content of `index.json`. `ids` has the images' rows by kind and by label."""
+    labels = range(len(scenario.class_names))
+    counts = {kind: [len(ids[kind].get(label, ())) for label in labels] for kind in KINDS}
+    return {"version": IMAGE_ARCHIVE_VERSION, "classes": scenario.class_names, "counts": counts}
 
-    An intact archive is replaced only if these are known to be the `same_images` that the run learnt from.
-    """
-    tested = scenario.test.rows_by_label()
-    held_out = [
-        _spread(tested.get(label, np.empty(0, np.int64)), config.run.held_out_per_class)
-        for label in range(len(scenario.class_names))
-    ]
-    lists = dict(zip(KINDS, (memory.exemplars, memory.reserved, held_out), strict=True))
-    counts = {kind: list(map(len, lists[kind])) for kind in KINDS}
-    index = {"version": KEPT_IMAGES_VERSION, "classes": scenario.class_names, "counts": counts}
-    if not newly_learnt and _holds(path, index if same_images else {"classes": scenario.class_names}):
-        return  # at ImageNet-1000, writing it takes minutes
+
+def write_images(path: Path, scenario: Scenario, ids: dict[str, dict[int, Ids]], config: Config) -> None:
+    """Write the archive. Members are named `<kind>/<label>/<rank>`, never after classes or files."""
     members = {
         f"{kind}/{label}/{rank}": (scenario.test if kind == "held_out" else scenario.train, row)
         for kind in KINDS
-        for label, ids in enumerate(lists[kind])
-        for rank, row in enumerate(ids)
+        for label, rows in ids[kind].items()
+        for rank, row in enumerate(rows)
     }
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
-        archive.writestr("index.json", json.dumps(index))
+        archive.writestr("index.json", json.dumps(archive_index(scenario, ids)))
         small = thread_map(lambda member: _encode_if_small(*member, config), members.values())
         for name, content in zip(members, small, strict=True):
             archive.writestr(name, content or _encode(*members[name], config))
 
 
-def _holds(path: Path, index: dict[str, Any]) -> bool:
+def holds_images(path: Path, index: dict[str, Any]) -> bool:
+    """Return whether the archive is intact, and its index has these entries."""
     try:
         with zipfile.ZipFile(path) as archive:
             return json.loads(archive.read("index.json")).items() >= index.items() and not archive.testzip()
@@ -66,7 +58,7 @@ def _holds(path: Path, index: dict[str, Any]) -> bool:
 
 
 def unpack_images(path: Path, classes: list[str], folder: Path) -> dict[str, list[list[str]]]:
-    """For each of `KINDS` and each class, the files in their order."""
+    """Extract the archive into `folder`, and return the files' paths by kind and by class."""
     with _opened(path, classes) as (archive, index):
         try:
             return {
@@ -100,8 +92,7 @@ def _opened(path: Path, classes: list[str]) -> Iterator[tuple[zipfile.ZipFile, d
     try:
         with zipfile.ZipFile(path) as archive:
             index = json.loads(archive.read("index.json"))
-            if index["version"] > KEPT_IMAGES_VERSION:
-                raise UserError(f"{path} has format version {index['version']}. Upgrade cpns.")
+            require_known_version(path, index["version"], IMAGE_ARCHIVE_VERSION)
             if index["classes"] != classes:
                 raise UserError(f"The run in {path.parent} has not finished. {remedy}")
             yield archive, index
@@ -109,12 +100,6 @@ def _opened(path: Path, classes: list[str]) -> Iterator[tuple[zipfile.ZipFile, d
         raise UserError(f"The run in {path.parent} has not finished, or kept no images. {remedy}") from error
     except (zipfile.BadZipFile, KeyError) as error:
         raise UserError(f"{path} is damaged ({error}). {remedy}") from error
-
-
-def _spread(ids: Ids, count: int) -> Ids:
-    """Evenly over the class, since neighbouring files are often near copies."""
-    count = min(count, len(ids))
-    return ids[np.arange(count) * len(ids) // max(count, 1)]
 
 
 def _encode_if_small(images: ImageSet, row: int, config: Config) -> bytes | None:
@@ -126,7 +111,7 @@ def _encode_if_small(images: ImageSet, row: int, config: Config) -> bytes | None
 
 
 def _encode(images: ImageSet, row: int, config: Config) -> bytes:
-    """Upright RGB with no metadata. A photo shrinks to twice the side of a view, leaving room to crop."""
+    """Encode an image as upright RGB without metadata. A photo shrinks to twice the side of a view."""
     content, side = BytesIO(), 2 * config.data.image_size
     if images.paths is None or images.fit:
         picture = load_picture(images, row)

@@ -1,4 +1,4 @@
-"""`results.json`. It follows from a checkpoint alone, so dying between the two files loses nothing."""
+"""Builds `results.json`. It follows from a checkpoint alone, so dying between the two loses nothing."""
 
 from collections import Counter
 from typing import Any
@@ -9,8 +9,7 @@ from cpns.configs.schema import learning_settings
 from cpns.engine.evaluation.metrics import summarise
 from cpns.engine.runtime.clock import PARTS
 from cpns.engine.storage.checkpoint import Checkpoint, TaskRecord
-
-RESULTS_VERSION = 1
+from cpns.engine.storage.migrations import RESULTS_VERSION
 
 
 def results_from(checkpoint: Checkpoint, rule: str, finished: bool) -> dict[str, Any]:
@@ -20,9 +19,8 @@ def results_from(checkpoint: Checkpoint, rule: str, finished: bool) -> dict[str,
     entries = {settings[f"{group}.name"]: ENTRIES[group].get(settings[f"{group}.name"]) for group in ENTRIES}
     data, run, last = checkpoint["config"]["data"], checkpoint["config"]["run"], history[-1]
     sizes: dict[str, float | None] = dict.fromkeys(("parameters", "model_mb", "exemplar_mb"))
-    if (
-        "parameters" in last
-    ):  # as papers count them: weights in fp32, and images as bytes at the size of a view
+    if "parameters" in last:
+        # As papers count them: weights in fp32, and images as bytes at the size of a view.
         image_mb = 3 * data["image_size"] ** 2 / 1e6
         sizes["parameters"], sizes["model_mb"] = last["parameters"], 4 * last["parameters"] / 1e6
         sizes["exemplar_mb"] = last["stored_images"] * image_mb
@@ -59,7 +57,7 @@ def results_from(checkpoint: Checkpoint, rule: str, finished: bool) -> dict[str,
 
 
 def _pflop(history: list[TaskRecord]) -> float | None:
-    """None unless every task was counted."""
+    """Return the run's PFLOP, or None unless every task was counted."""
     if not all("flops" in record for record in history):
         return None
     return sum(sum(record["flops"].values()) for record in history) / 1e15

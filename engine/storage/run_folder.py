@@ -18,29 +18,29 @@ from filelock import Timeout
 from cpns.configs.errors import UserError
 from cpns.configs.schema import Config, effective_config
 from cpns.engine.storage.checkpoint import Checkpoint, read_checkpoint
-from cpns.engine.storage.names import CHECKPOINTS, CONFIG, KEPT_IMAGES, LOCK, RESULTS, TASKS
+from cpns.engine.storage.names import CHECKPOINTS, CONFIG, IMAGE_ARCHIVE, LOCK, RESULTS, TASKS
 from cpns.pipelines.locking import locked
 
 log = logging.getLogger("cpns")
 
 
 class RunFolder:
-    """Only the first rank uses it, so the other nodes need not see the folder."""
+    """Reads and writes one run's files. Only the first rank uses it, so other nodes need not see them."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
-        self.kept_images = self.path / KEPT_IMAGES
+        self.image_archive = self.path / IMAGE_ARCHIVE
         self._checkpoints = self.path / CHECKPOINTS
         self._still_claimed: Callable[[], bool] | None = None
 
     @contextmanager
-    def claim(self) -> Iterator[None]:
-        """Keep other processes from training in this folder."""
+    def claim(self, empty: bool = False) -> Iterator[None]:
+        """Lock the folder against other processes. With `empty`, none may have left a checkpoint in it."""
         stack = ExitStack()
         if not self._checkpoints.is_dir() or not (
             self._oldest_first() or (self.path / "tensorboard").is_dir()
         ):
-            for name in (CONFIG, RESULTS, KEPT_IMAGES):
+            for name in (CONFIG, RESULTS, IMAGE_ARCHIVE):
                 if (self.path / name).exists():
                     raise UserError(f"{self.path} holds a {name} that is no run's. Use another folder.")
         try:
@@ -54,6 +54,8 @@ class RunFolder:
             raise UserError(f"Cannot use {self.path} as a run's folder: {error.strerror}.") from error
         with stack:
             stack.callback(setattr, self, "_still_claimed", None)
+            if empty and self.has_checkpoints():
+                raise UserError(f"Another process has begun a run in {self.path}. Run the command again.")
             for left_by_a_killed_writer in self._checkpoints.glob("*.partial"):
                 left_by_a_killed_writer.unlink()
             yield
@@ -69,7 +71,7 @@ class RunFolder:
             )
 
     def read_config(self) -> dict[str, Any]:
-        """The settings of the newest start, or else those of the newest checkpoint."""
+        """Return the settings of the newest start, or else those of the newest checkpoint."""
         try:
             stored = yaml.safe_load((self.path / CONFIG).read_bytes())
         except (OSError, yaml.YAMLError):
@@ -86,7 +88,7 @@ class RunFolder:
             file.write(json.dumps(results, indent=1).encode())
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Keeps this one, the one before it, and that of the last finished task."""
+        """Write a checkpoint, and delete all others but the one before it and the last finished task's."""
         self._require_claim()
         progress, finished = checkpoint["progress"], self._checkpoints / _file_of(len(checkpoint["history"]))
         path = finished.with_stem(f"{finished.stem}_step-{progress['steps']:09d}") if progress else finished
@@ -95,17 +97,17 @@ class RunFolder:
             if old != finished:
                 old.unlink()
 
-    def keep_task(self, checkpoint: Checkpoint) -> None:
-        """Apart from the checkpoints, so that no later command prunes it."""
+    def write_task(self, checkpoint: Checkpoint) -> None:
+        """Write a finished task's checkpoint into `tasks/`, where no later command deletes it."""
         self._require_claim()
         (self.path / TASKS).mkdir(exist_ok=True)
         _save(checkpoint, self.path / TASKS / _file_of(len(checkpoint["history"])))
 
-    def kept_tasks(self) -> list[int]:
+    def stored_tasks(self) -> list[int]:
         return sorted(int(path.stem.removeprefix("task-")) for path in (self.path / TASKS).glob("task-*.pt"))
 
     def read_task(self, task: int) -> Checkpoint:
-        """The state after a task, counted from 1."""
+        """Return the checkpoint after a task, counted from 1."""
         paths = [
             path for part in (CHECKPOINTS, TASKS) if (path := self.path / part / _file_of(task)).exists()
         ]
@@ -128,12 +130,12 @@ class RunFolder:
         )
 
     def require_finished(self) -> None:
-        """Its checkpoints alone would not show that classes are still to come."""
+        """Refuse a run that has classes still to come, which its checkpoints alone would not show."""
         with suppress(FileNotFoundError, ValueError):  # the checkpoint is what counts, and can do without
             if json.loads((self.path / RESULTS).read_bytes())["finished"] is False:
                 raise UserError(f"The run in {self.path} has not finished. `cpns resume` goes on with it.")
 
-    def has_begun(self) -> bool:
+    def has_checkpoints(self) -> bool:
         return bool(self._oldest_first())
 
     def drop_checkpoints_before(self, tasks: int) -> None:
@@ -142,7 +144,7 @@ class RunFolder:
                 old.unlink()
 
     def read_checkpoint(self, finished_task: bool = False) -> Checkpoint | None:
-        """The newest that can be read; with `finished_task`, among those that were written between tasks."""
+        """Return the newest readable checkpoint or, with `finished_task`, the newest that ends a task."""
         paths = [path for path in self._oldest_first() if not (finished_task and "_step" in path.name)]
         for path in reversed(paths):
             if checkpoint := read_checkpoint(path):
@@ -159,7 +161,7 @@ class RunFolder:
         return None
 
     def _oldest_first(self) -> list[Path]:
-        """Not by `glob`, which finds nothing in a folder that it fails to list."""
+        """List the checkpoints. `glob` would find nothing in a folder that it fails to list."""
         names = os.listdir(self._checkpoints) if self._checkpoints.is_dir() else []
         return [self._checkpoints / name for name in sorted(fnmatch.filter(names, "task-*.pt"))]
 
@@ -176,7 +178,7 @@ def _save(checkpoint: Checkpoint, path: Path) -> None:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """A reader finds the old file or the whole new one, whenever the process dies."""
+    """Write a file so that a reader finds the old one or the whole new one, whenever the process dies."""
     partial = path.with_name(f"{path.name}.partial")
     try:
         with partial.open("wb") as file:
@@ -192,6 +194,7 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
 
 
 def finished_checkpoint(run: str | os.PathLike[str], task: int | None = None) -> Checkpoint:
+    """Return a run's checkpoint after `task`, counted from 1, or after its last finished task."""
     folder = RunFolder(run)
     if task is not None:
         return folder.read_task(task)

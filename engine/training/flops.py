@@ -1,7 +1,7 @@
-"""A run's arithmetic, task by task.
+"""Counts a run's floating-point operations, task by task.
 
-It is counted on a spare model on the CPU, as one rank would compute it without any fast path. So it follows
-from the recipe and the numbers of images alone, and not from the machine, the runtime or any interruption.
+They are counted on a spare model on the CPU, as one rank would compute it without any fast path. So they
+follow from the settings and the numbers of images, and not from the machine, the runtime or an interruption.
 """
 
 import logging
@@ -19,7 +19,7 @@ from cpns.engine.methods.probe import trained_modules
 from cpns.engine.models.backbones import Extractor
 from cpns.engine.models.heads import Classifier
 from cpns.engine.training.flop_counter import PartCounter, count_flops, extrapolate
-from cpns.engine.training.workload import stage_epochs
+from cpns.engine.training.workload import make_sampler
 from cpns.pipelines.sampler import StageSampler
 from cpns.pipelines.scenario import Scenario, Task
 
@@ -64,7 +64,11 @@ class _RunCounter:
         earlier = set(self._method.classifier().extractors) if task.index else set()
         self._begin(task)
         stages = self._method.stages(task)
-        planned = [(stage, plan) for stage in stages if (plan := self._plan(task, stage))]
+        planned = [
+            (stage, make_sampler(self._config, task, 0, stage, ids, ranks=1))
+            for stage in stages
+            if len(ids := self._memory.stage_ids(task, stage.data))
+        ]
         parts = {
             "steps": sum(self._stage(task, *each) for each in planned),
             "bank": self._bank(task, planned),
@@ -76,7 +80,7 @@ class _RunCounter:
         if self._method.keeps_features:
             images = int(self._scenario.counts()[:, task.num_old : task.num_seen].sum())
             return TaskFlops(parts | {"features": images * image}, image)
-        # The features of an old image are kept for as long as their extractor stays the same.
+        # The features of an old image are cached for as long as their extractor stays the same.
         old_image = self._parts.image(*(each for each in model.extractors if each not in unchanged))
         parts["herding"] = self._herding(task, model, image, old_image)
         parts["evaluation"] = self._evaluation(task, model, image, old_image)
@@ -90,23 +94,9 @@ class _RunCounter:
         self._method.finish(task)
         self._method.eval()
         if self._method.keeps_exemplars:
-            self._memory.keep_first(task)
-        else:
-            self._memory.forget(task)
+            self._memory.update_without_herding(task)
 
-    def _plan(self, task: Task, stage: Stage) -> StageSampler | None:
-        if not len(ids := self._memory.stage_ids(task, stage.data)):
-            return None
-        train, epochs = self._config.train, stage_epochs(self._config, stage, len(ids))
-        return StageSampler(
-            ids,
-            **{"seed": 0, "task": task.index, "stage": 0, "epochs": epochs, "views": stage.views, "ranks": 1},
-            batch_size=train.batch_size,
-            max_steps=train.max_steps,
-            min_tail=train.min_tail,
-        )
-
-    def _stage(self, task: Task, stage: Stage, plan: StageSampler) -> int:
+    def _stage(self, task: Task, stage: Stage, sampler: StageSampler) -> int:
         read, labels = [], torch.arange(task.num_old, task.num_seen).repeat(2)
 
         def new_features(extractor: Extractor) -> Tensor:
@@ -118,28 +108,28 @@ class _RunCounter:
             stage.before_epoch()
         preparation = len(self._memory.new_ids(task)) * self._parts.image(*read)
         step = self._parts.step(self._method, stage, task, banked=bool(self._config.bank.views))
-        tails, tail = plan.steps // plan.steps_per_epoch, plan.images
-        tail -= (plan.steps_per_epoch - 1) * plan.batch_size
-        return preparation + tails * step(tail) + (plan.steps - tails) * step(plan.batch_size)
+        tails, tail = sampler.steps // sampler.steps_per_epoch, sampler.images
+        tail -= (sampler.steps_per_epoch - 1) * sampler.batch_size
+        return preparation + tails * step(tail) + (sampler.steps - tails) * step(sampler.batch_size)
 
     def _bank(self, task: Task, planned: list[tuple[Stage, StageSampler]]) -> int:
-        bank, banked = self._config.bank, [(stage, plan) for stage, plan in planned if stage.frozen]
+        bank, banked = self._config.bank, [(stage, sampler) for stage, sampler in planned if stage.frozen]
         if not (bank.views and banked):
             return 0
-        epochs = sum(plan.steps // plan.steps_per_epoch for _, plan in banked)
+        epochs = sum(sampler.steps // sampler.steps_per_epoch for _, sampler in banked)
         views = (bank.views + epochs // bank.renew_every) * len(self._memory.stage_ids(task, "all"))
         return views * self._parts.image(*banked[0][0].frozen)
 
     def _herding(self, task: Task, model: Classifier, image: int, old_image: int) -> int:
         if not self._method.keeps_exemplars:
             return 0
-        kept = list(map(len, self._memory.exemplars))
+        counts = list(map(len, self._memory.exemplars))
         labels = torch.from_numpy(self._scenario.train.labels[self._memory.new_ids(task)])
-        new, old = len(labels), sum(kept[: task.num_old])
+        new, old = len(labels), sum(counts[: task.num_old])
         # Each pick of a class is one product of its features with a vector.
-        picks = 2 * _width(model) * int(torch.tensor(kept)[labels].sum())
+        picks = 2 * _width(model) * int(torch.tensor(counts)[labels].sum())
         neck = _on_features(model, model.neck)
-        return new * image + old * old_image + picks + neck(new + old) + neck(sum(kept))
+        return new * image + old * old_image + picks + neck(new + old) + neck(sum(counts))
 
     def _evaluation(self, task: Task, model: Classifier, image: int, old_image: int) -> int:
         rows, old = len(self._scenario.test_ids(task)), int((self._scenario.test.labels < task.num_old).sum())

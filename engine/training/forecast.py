@@ -3,16 +3,15 @@
 from dataclasses import dataclass
 
 import torch
-from torch import nn
 
 from cpns.configs.schema import Config
-from cpns.engine.memory.exemplars import quota
+from cpns.engine.memory.exemplars import Ids
 from cpns.engine.methods.base import Stage
 from cpns.engine.methods.build import grow, make_method
+from cpns.engine.methods.probe import trained_modules
 from cpns.engine.models.backbones import Extractor
-from cpns.engine.training.workload import stage_epochs, task_sizes
-from cpns.pipelines.sampler import batches_in_an_epoch
-from cpns.pipelines.scenario import Scenario
+from cpns.engine.training.workload import make_sampler, planned_memory
+from cpns.pipelines.scenario import Scenario, Task
 
 _TASKS_BUILT = 3  # the first, a later one, and one more to see how the model grows
 
@@ -27,11 +26,11 @@ class StageWork:
 
 
 def planned_work(config: Config, scenario: Scenario) -> list[list[StageWork]]:
-    """By task and stage. A spare model is grown through the first tasks, and the others repeat its stages."""
-    counts, work, extractors = scenario.counts()[0], [], []
+    """Return the work by task and stage. A spare model grows through the first tasks; later ones repeat."""
+    work, extractors = [], []
     with torch.random.fork_rng(devices=[]):
         method = make_method(config)
-        for task, size in zip(scenario.tasks, task_sizes(config, scenario), strict=True):
+        for task, memory in planned_memory(config, method, scenario):
             if task.index < _TASKS_BUILT:
                 grow(method, task, config.seed)
                 stages, added = method.stages(task), 0
@@ -39,11 +38,9 @@ def planned_work(config: Config, scenario: Scenario) -> list[list[StageWork]]:
                 extractors.append(len(method.classifier().extractors))
             else:
                 added += extractors[-1] - extractors[-2]
-            new = int(counts[task.num_old : task.num_seen].sum())
-            reserved = method.reserved_share * quota(config.memory, task.num_seen) * task.num_seen
-            sizes = {"all": size if method.keeps_exemplars else new, "new": new, "reserved": round(reserved)}
-            sizes["seen"] = int(counts[: task.num_seen].sum())
-            work.append([_work(config, stage, sizes[stage.data], added) for stage in stages])
+            work.append(
+                [_work(config, task, stage, memory.stage_ids(task, stage.data), added) for stage in stages]
+            )
     return work
 
 
@@ -51,13 +48,13 @@ def estimate_steps(config: Config, scenario: Scenario, first_task: int = 0) -> i
     return sum(stage.steps for task in planned_work(config, scenario)[first_task:] for stage in task)
 
 
-def _work(config: Config, stage: Stage, images: int, more_frozen: int) -> StageWork:
-    train = config.train
-    batches = batches_in_an_epoch(images, train.batch_size, train.min_tail, 1)
-    steps = stage_epochs(config, stage, images) * batches * bool(images)
-    steps = min(steps, train.max_steps or steps)
-    trained = nn.ModuleList(module for group in stage.groups for module in group.modules).modules()
+def _work(config: Config, task: Task, stage: Stage, ids: Ids, more_frozen: int) -> StageWork:
+    steps = rows = 0
+    if len(ids):
+        sampler = make_sampler(config, task, 0, stage, ids, ranks=1)
+        epochs, batches = divmod(steps := sampler.steps, sampler.steps_per_epoch)
+        rows = epochs * len(ids) + batches * sampler.batch_size
+    trained = trained_modules(stage).modules()
     frozen = len(stage.frozen) + more_frozen if stage.frozen and not config.bank.views else 0
     passes = 3 * sum(isinstance(module, Extractor) for module in trained) + frozen + len(stage.teachers)
-    rows = steps // batches * images + steps % batches * train.batch_size
-    return StageWork(stage.name, images, steps, rows, stage.views * max(passes, 1))
+    return StageWork(stage.name, len(ids), steps, rows, stage.views * max(passes, 1))

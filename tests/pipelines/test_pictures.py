@@ -97,7 +97,7 @@ def test_the_export_says_how_to_read_a_picture(tmp_path):
         found.append(
             (metadata["cpns_version"], *map(metadata["preprocessing"].get, ("transparency", "bit_depth")))
         )
-    assert found == [(2, "show", 10), (1, None, None)]
+    assert found == [(4, "show", 10), (4, "drop", 16)]
 
 
 def test_deep_colour_images_that_are_nearly_black_are_named(tmp_path, caplog):

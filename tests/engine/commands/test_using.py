@@ -148,7 +148,7 @@ def test_mistakes_are_named_in_a_few_lines(orphan, tmp_path, capsys):
         (("add", orphan, "--data", tmp_path / "nowhere", *out), "nowhere"),
         (("add", orphan, "--data", new, "--out", orphan / "inside"), "must lie outside"),
         (("add", orphan, "--data", new, "--out", unfinished), "did not start from the same model"),
-        (("add", orphan, "--data", new, *out, "model.backbone=resnet18"), "cannot set"),
+        (("add", orphan, "--data", new, *out, "model.backbone=resnet18"), "cannot change"),
         (("add", orphan, "--data", new, *out, "train.later.epoch=3"), "Did you mean train.later.epochs"),
         (("add", orphan, "--data", new, *out, "train.later.lr=-1"), "above 0"),
         (("add", orphan, "--data", new, *out, "train.later.milestones={a:1}"), "Cannot read"),

@@ -98,7 +98,7 @@ def test_a_preset_computes_what_its_authors_code_does(tmp_path, data, method):
     files.sort(key=lambda path: model.classes.index(path.parent.name))
     with torch.no_grad():
         logits = model(torch.stack([model.preprocess(Image.open(path)) for path in files]))
-    np.testing.assert_allclose(logits / model.head.sharpness, expected, atol=1e-4)
+    np.testing.assert_allclose(logits / model.head.inverse_temperature, expected, atol=1e-4)
 
 
 def test_simplecil_averages_features_before_it_normalises_them(tmp_path, data):

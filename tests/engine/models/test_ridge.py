@@ -6,7 +6,7 @@ import torch
 from scipy.optimize import minimize_scalar
 from sklearn import linear_model
 
-from cpns.engine.closed_form.calibration import inverse_temperature, keeping_threshold
+from cpns.engine.closed_form.calibration import inverse_temperature, rejection_threshold
 from cpns.engine.closed_form.ridge import Ridge
 
 COUNTS = [1, 3, 30, 12]
@@ -89,10 +89,10 @@ def test_eight_right_answers_make_a_model_nine_tenths_sure():
 @pytest.mark.parametrize(("count", "kept"), [(1, 1), (19, 19), (38, 38), (39, 38), (200, 191)])
 def test_the_threshold_keeps_95_percent_and_no_more_than_it_must(count, kept):
     familiarity = torch.randperm(count) / count
-    assert (familiarity >= keeping_threshold(familiarity)).sum() == kept
+    assert (familiarity >= rejection_threshold(familiarity)).sum() == kept
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 6, 12, 19, 25, 100])
 def test_95_percent_of_new_images_are_kept_however_few_were_held_out(count):
     draws = 1 + 0.2 * torch.randn(2000, count + 1, generator=torch.Generator().manual_seed(0))
-    assert np.mean([draw[0] >= keeping_threshold(draw[1:]) for draw in draws]) > 0.935
+    assert np.mean([draw[0] >= rejection_threshold(draw[1:]) for draw in draws]) > 0.935

@@ -10,7 +10,7 @@ from torch import nn
 from cpns.configs.errors import UserError
 from cpns.engine.models import frozen, fused
 from cpns.engine.models.backbones import Extractor, build_extractor
-from cpns.engine.runs import train as run
+from cpns.engine.runs import setup
 from cpns.engine.runtime import choices
 from cpns.engine.runtime.compiled import CompiledForward
 from cpns.engine.runtime.self_check import check_fast_paths
@@ -150,7 +150,7 @@ def test_a_faulty_dali_gives_way_to_pillow_unless_it_was_named(tmp_path, monkeyp
 
     settings = (*DER, *write_class_folders(tmp_path / "data", [4] * 8, test_count=1))
     train(tmp_path / "plain", *settings, "data.loader=torchvision")
-    monkeypatch.setattr(run, "choose_loader", lambda *_: ("dali", ""))  # as `auto` does on a GPU
+    monkeypatch.setattr(setup, "choose_loader", lambda *_: ("dali", ""))  # as `auto` does on a GPU
     edit = DaliLoader._edit
     if fault == "fails":
         monkeypatch.setattr(DaliLoader, "_run", Mock(side_effect=RuntimeError("nvJPEG is missing")))

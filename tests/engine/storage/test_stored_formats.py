@@ -15,7 +15,7 @@ from sklearn import datasets
 from cpns.configs.compose import load_config
 from cpns.configs.errors import UserError
 from cpns.engine import api, cli, load
-from cpns.engine.training.trainer import _steps_done
+from cpns.engine.training.gradient import _steps_done
 from cpns.pipelines.sampler import StageSampler
 from folders import write_classes
 from support import ON_CPU, ROOT, SMALLEST, checkpoint_of, probe, results_of, same_weights, train
@@ -25,7 +25,7 @@ EXPECTED = json.loads((V1 / "logits.json").read_text())
 RELEASED_FOLDERS = json.loads((ROOT / "tests/fixtures/released_folders.json").read_text())
 
 
-@pytest.fixture(params=["v1", "v2", "v3", "v4"])
+@pytest.fixture(params=["v1", "v2", "v3", "v4", "v5"])
 def stored_runs(request):
     return ROOT / "tests/fixtures" / request.param
 
@@ -57,8 +57,10 @@ def test_classes_are_added_to_a_stored_run(stored_runs, tmp_path):
     assert same_weights(load(out).extractors[1].state_dict(), load(source).extractors[1].state_dict())
 
 
-def test_a_stored_run_of_features_is_scored_added_to_and_edited(tmp_path):
-    source = ROOT / "tests/fixtures/v4/ranpac-none"
+@pytest.mark.parametrize("version", ["v4", "v5"])
+def test_a_stored_run_of_features_is_scored_added_to_and_edited(tmp_path, version):
+    source = ROOT / "tests/fixtures" / version / "ranpac-none"
+    assert checkpoint_of(source)["memory"] is None
     assert probe(source) == pytest.approx(logits_of(source.parent, source.name), abs=1e-4)
     assert api.evaluate(source)["accuracy"] == checkpoint_of(source)["history"][-1]["scores"]["head"]["top1"]
     api.add(source, write_classes(tmp_path / "data", ["noise"]), tmp_path / "more", *ON_CPU)
@@ -83,7 +85,7 @@ def test_the_time_that_a_first_version_checkpoint_did_not_divide_is_kept_whole(t
     results = train(run, *SMALLEST)
     earlier = stored["history"][0]["seconds"] + stored["progress"]["seconds"]
     assert results["time"]["not_recorded"] == pytest.approx(earlier)
-    assert results["time"]["steps"] > 0 and checkpoint_of(run)["version"] == 4
+    assert results["time"]["steps"] > 0 and checkpoint_of(run)["version"] == 5
 
 
 def test_a_first_version_checkpoint_of_many_ranks_goes_on_at_its_epoch(tmp_path):

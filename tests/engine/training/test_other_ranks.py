@@ -3,7 +3,7 @@
 import pytest
 
 from cpns.engine.storage.run_folder import RunFolder
-from cpns.engine.training import trainer as learner
+from cpns.engine.training import workload
 from cpns.engine.training.monitor import StageMonitor
 from support import train, write_class_folders
 
@@ -16,7 +16,7 @@ SETTINGS = (
 
 def train_as_if_on(ranks, folder, settings, start=None):
     """One process with the plan of so many. Returns its checkpoints, and each step's place, view and rate."""
-    checkpoints, steps, write, plan = [], [], RunFolder.write_checkpoint, learner.StageSampler
+    checkpoints, steps, write, plan = [], [], RunFolder.write_checkpoint, workload.StageSampler
     if start:
         with RunFolder(folder).claim():
             write(RunFolder(folder), start)
@@ -31,7 +31,7 @@ def train_as_if_on(ranks, folder, settings, start=None):
 
         patch.setattr(StageMonitor, "after_step", after_step)
         patch.setattr(
-            learner, "StageSampler", lambda *given, **named: plan(*given, **named | {"ranks": ranks})
+            workload, "StageSampler", lambda *given, **named: plan(*given, **named | {"ranks": ranks})
         )
         patch.setattr(RunFolder, "write_checkpoint", lambda *a: (checkpoints.append(a[1]), write(*a)))
         train(folder, *settings)

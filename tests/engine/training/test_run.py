@@ -184,10 +184,12 @@ def test_fifty_tasks_leak_nothing_and_compile_nothing_after_the_second(tmp_path,
 
     process, readings, learn = psutil.Process(), [], Trainer.learn
 
-    def learn_and_measure(learner, task):
-        learn(learner, task)
-        learner.saver.wait()
-        learner.saver._thread.submit(int).result()  # until its next job, the writer may still hold its copy
+    def learn_and_measure(trainer, task):
+        learn(trainer, task)
+        trainer.context.saver.wait()
+        trainer.context.saver._thread.submit(
+            int
+        ).result()  # until its next job, the writer may still hold its copy
         gc.collect()
         storages = [
             o.untyped_storage() for o in gc.get_objects() if type(o) in (torch.Tensor, torch.nn.Parameter)
@@ -198,7 +200,7 @@ def test_fifty_tasks_leak_nothing_and_compile_nothing_after_the_second(tmp_path,
                 "files": process.num_fds(),
                 "graphs": counters["stats"]["unique_graphs"],
                 "resident": process.memory_info().rss,
-                "tensors": len(storages) - len(learner.method.state_dict()),
+                "tensors": len(storages) - len(trainer.context.method.state_dict()),
             }
         )
 

@@ -1,0 +1,117 @@
+"""Where a run starts: from nothing, from its own checkpoint, from another run's task, or added to a run."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from cpns.configs.errors import UserError
+from cpns.configs.schema import Config
+from cpns.configs.stored import restore_config
+from cpns.engine.runs.changes import changed_settings, describe_changes
+from cpns.engine.runtime.ranks import Ranks
+from cpns.engine.storage.checkpoint import Checkpoint, without_confusion
+from cpns.engine.storage.run_folder import RunFolder, finished_checkpoint
+from cpns.pipelines.index import name_list
+from cpns.pipelines.scenario import Scenario
+
+log = logging.getLogger("cpns")
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a run starts. A "shared" start is `run.start_from`, and an "added" one is `cpns add`."""
+
+    kind: Literal["new", "resumed", "shared", "added"] = "new"
+    checkpoint: Checkpoint | None = None  # the state to go on from; None only in a new run
+    inherited_tasks: int = 0  # the first tasks, which another run has learnt
+    scenario: Scenario | None = None  # None: the settings describe it
+
+    @property
+    def on_same_data(self) -> Checkpoint | None:
+        """The checkpoint, if it was trained on this run's dataset, whose preprocessing and files it fixes."""
+        return None if self.kind == "added" else self.checkpoint
+
+    @property
+    def precision(self) -> str | None:
+        """The precision to go on in. New classes are free to choose, unless they join stored features."""
+        if self.checkpoint and (self.on_same_data or self.checkpoint["features"]):
+            return self.checkpoint["runtime"]["precision"]
+        return None
+
+
+def find_start(
+    config: Config, folder: RunFolder, ranks: Ranks, stack: ExitStack, added: Start | None
+) -> Start:
+    """Decide where the run starts. A folder with checkpoints is resumed, and locked until `stack` closes.
+
+    `added` is the start that `cpns add` has prepared from another run.
+    """
+    start = added or Start(inherited_tasks=config.run.start_after if config.run.start_from else 0)
+
+    def lock_and_read() -> Checkpoint | None:
+        if not folder.has_checkpoints():
+            return None
+        stack.enter_context(folder.claim())
+        return folder.read_checkpoint()
+
+    if checkpoint := ranks.on_main(lock_and_read):
+        require_known_origin(folder.path, checkpoint, config)
+        if not _has_started_from(checkpoint, start):
+            raise _another_run(folder.path, "did not start from the same model")
+        return replace(start, kind="resumed", checkpoint=checkpoint)
+    if config.run.start_from:
+        source = ranks.on_main(partial(finished_checkpoint, config.run.start_from, config.run.start_after))
+        return replace(start, kind="shared", checkpoint=source)
+    return start
+
+
+def require_known_origin(folder: Path, checkpoint: Checkpoint, config: Config) -> None:
+    """Refuse a run whose images cannot be found again from these settings."""
+    if checkpoint["edited"]:
+        raise UserError(
+            f"`cpns edit` made the run in {folder}, so it has no images of its own to go back to."
+        )
+    was_added = checkpoint["inherited_tasks"] and not checkpoint["config"]["run"].get("start_from")
+    if was_added and not config.run.source:
+        raise UserError(
+            f"`cpns add` began {folder} from another run. Name that one with run.source=RUN, "
+            "as in `cpns resume` or `cpns eval`. To train anew, use another folder."
+        )
+
+
+def require_same_run(folder: Path, checkpoint: Checkpoint, config: Config, scenario: Scenario) -> None:
+    """Refuse to resume a checkpoint with other settings, classes or tasks than it was trained with."""
+    finished, classes = len(checkpoint["history"]), checkpoint["classes"]
+    begun, names = finished + bool(checkpoint["progress"]), scenario.class_names[: len(classes)]
+    if changes := changed_settings(asdict(restore_config(checkpoint["config"])), asdict(config)):
+        raise _another_run(folder, f"has other settings: {describe_changes(changes)}")
+    if begun > len(scenario.tasks):
+        raise _another_run(folder, f"has begun {begun} tasks, more than are now asked for")
+    if classes != names or scenario.tasks[begun - 1].num_seen != len(classes):
+        differing = name_list(sorted(set(classes) ^ set(names))) or "the same in other tasks"
+        raise _another_run(folder, f"was trained on other classes ({differing})")
+    log.info("%s holds %d of %d tasks", folder, finished, len(scenario.tasks))
+
+
+def _another_run(folder: Path, problem: str) -> UserError:
+    return UserError(f"The run in {folder} {problem}. Use another folder, or undo the change.")
+
+
+def _has_started_from(checkpoint: Checkpoint, start: Start) -> bool:
+    if checkpoint["inherited_tasks"] != start.inherited_tasks:
+        return False
+    if not (source := start.checkpoint):
+        return True
+    same_tasks = without_confusion(checkpoint["history"][: start.inherited_tasks]) == without_confusion(
+        source["history"]
+    )
+    # Two runs that differ only in more photos of their last task have the same earlier tasks.
+    return same_tasks and _inherited_digests(checkpoint) == _inherited_digests(source)
+
+
+def _inherited_digests(checkpoint: Checkpoint) -> bytes:
+    features = checkpoint["features"]
+    return features["digests"][: features["inherited"]].numpy().tobytes() if features else b""
