@@ -12,7 +12,10 @@ Changes = dict[str, tuple[Any, Any]]  # by dotted name: the earlier and the pres
 _NOT_LEARNT = (keys_where(role=Role.COMPUTING) | keys_where(role=Role.WATCHING)) - {"run.dir"}
 # By command, as prefixes of the settings' names.
 _CHANGEABLE = {
-    "resume": ("runtime", *sorted(key for key in _NOT_LEARNT if not key.startswith("runtime"))),
+    "resume": (
+        "runtime",
+        *sorted(key for key in _NOT_LEARNT if "." in key and not key.startswith("runtime")),
+    ),
     "eval": ("runtime", "eval.batch_size", "data.root", "data.loader", "data.workers", "run.source"),
     # The others describe the model that exists, or a dataset that is no longer read.
     "add": (
