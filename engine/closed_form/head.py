@@ -19,6 +19,7 @@ class Resizable(nn.Module):
 
 
 class SolvedHead(Resizable):
+    is_solved = True  # so that `Classifier.size` counts its buffers as parameters
     projection: Tensor  # [width, columns]; with no columns, the head reads the features themselves
     weight: Tensor  # [classes, columns or width]
     means: Tensor  # [classes, width], of the unit features

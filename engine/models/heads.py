@@ -6,7 +6,6 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from cpns.engine.closed_form.head import SolvedHead
 from cpns.engine.models.backbones import Extractor, pool
 
 
@@ -54,7 +53,7 @@ class Classifier(nn.Module):
 
     def size(self) -> int:
         """Its parameters. A solved head has its own as buffers."""
-        solved = self.head.buffers() if isinstance(self.head, SolvedHead) else ()
+        solved = self.head.buffers() if getattr(self.head, "is_solved", False) else ()
         return sum(tensor.numel() for tensor in (*self.parameters(), *solved))
 
     def read(self, features: Tensor) -> Tensor:

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from cpns.configs.compose import require_outside
-from cpns.configs.overrides import split_overrides
 from cpns.configs.errors import UserError
+from cpns.configs.overrides import split_overrides
 from cpns.configs.schema import Config, ScenarioSettings
 from cpns.configs.stored import restore_config
 from cpns.engine.closed_form.comparison import compare_by_class

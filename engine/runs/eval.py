@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpns.configs.overrides import split_overrides
 from cpns.configs.errors import UserError
+from cpns.configs.overrides import split_overrides
 from cpns.configs.schema import Config
 from cpns.configs.stored import restore_config
 from cpns.engine.closed_form.store import FeatureStore

@@ -5,9 +5,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from cpns.configs.overrides import split_overrides
 from cpns.configs.errors import UserError
 from cpns.configs.fields import flatten
+from cpns.configs.overrides import split_overrides
 from cpns.configs.stored import restore_config
 from cpns.engine.runs.add import run_added
 from cpns.engine.runs.changes import require_changeable

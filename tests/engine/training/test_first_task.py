@@ -13,6 +13,8 @@ from support import PAIRS, SMALLEST, grown_method, tiny_config
 
 TASK = Task(0, 0, 3)
 OTHER_VALUES = {"surrogate": "log", "distance": "mse", "objective": "literal", "epsilon": 0.01}
+# These change weights that the first task stores, and that no loss reads before the second.
+HIDDEN_FROM_THE_TRIAL = {("cafeboost", "attention"), ("cafeboost", "uniform_prior")}
 
 
 def config_of(method, plugin, *settings):
@@ -55,7 +57,7 @@ def test_between_values_of_each_setting(method, plugin, caplog):
         else:
             continue
         declared, tried = declared_and_tried(then, now, caplog)
-        assert declared == tried, name
+        assert declared == (tried and (plugin, name) not in HIDDEN_FROM_THE_TRIAL), name
 
 
 class Doubled(Der):

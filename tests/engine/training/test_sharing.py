@@ -46,6 +46,7 @@ def test_where_nothing_differs_the_result_is_the_unbroken_runs(source, tmp_path,
         (("method=finetune", "plugin=none"), ("method=icarl", "plugin=none")),
         (("method=icarl", "plugin=none"), ("method=joint", "plugin=none")),
         (("method=lucir", "plugin=none"), ("method=lucir", "plugin=geodl")),
+        (("method=tagfex_p", "plugin=none"), ("method=tagfex_p", "plugin=cpns", "plugin.intra=false")),
     ],
 )
 @pytest.mark.sampled(4)
