@@ -75,7 +75,7 @@ class MemberPath(str):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ArchivePaths(PackedPaths):
-    """The images of an archive, under the names that unpacking would give them."""
+    """The paths of an archive's images, under the names that unpacking would give them."""
 
     archive: Archive
     extents: NDArray[np.int64]  # [N, 2]: each image's offset in the archive, and its size

@@ -1,4 +1,4 @@
-"""From a file to an RGB picture. Every loader follows this definition."""
+"""Which files are images, and how a file becomes an RGB picture. Every loader follows this definition."""
 
 import io
 import os
@@ -12,52 +12,67 @@ from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from cpns.configs.errors import UserError
 from cpns.pipelines.archives import MemberPath
-from cpns.pipelines.index import Conversion, ImageSet
+from cpns.pipelines.index import Conversion, ImageSet, line_list
 
 JPEG_END = b"\xff\xd9"
 PNG_END = b"IEND\xaeB`\x82"
-# Photos that Pillow cannot read. Of some raw files it would read the thumbnail without a word.
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".webp", ".avif", ".jp2"),
+    *(".tif", ".tiff", ".gif", ".ppm", ".pgm", ".pbm", ".pnm", ".tga"),
+)
+# Photos that Pillow cannot read. Of some raw files it would silently read the thumbnail.
 FOREIGN_SUFFIXES = (
     *(".heic", ".heif", ".hif", ".jxl", ".dng", ".raw", ".cr2", ".cr3", ".crw", ".nef", ".nrw"),
     *(".arw", ".raf", ".orf", ".rw2", ".pef", ".srw", ".exr", ".dcm"),
 )
+_SYSTEM_FOLDERS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"})
 
 MAX_PIXELS = 210_000_000  # a phone's 200-megapixel mode gives up to 16,384 × 12,288
-_MOST_METADATA = 2**28  # bytes of a PNG's text or colour profile, unpacked
+_MAX_METADATA = 2**28  # bytes of a PNG's text or colour profile, unpacked
 _FILES_NAMED = 1000
 
 # By EXIF orientation. `ImageOps.exif_transpose` also rewrites the other tags, and fails on a mistyped one.
-_TURNS = dict(enumerate(map(Image.Transpose, (0, 3, 1, 5, 4, 6, 2)), start=2))
-_GROUNDS = (255, 128, 0)  # grey levels, the preferred first
+_TRANSPOSES = dict(enumerate(map(Image.Transpose, (0, 3, 1, 5, 4, 6, 2)), start=2))
+_BACKGROUNDS = (255, 128, 0)  # grey levels, the preferred first
 
 
 class UnreadableImages(UserError):
+    """Some image files cannot be read. `causes` gives the reason for each path."""
+
     def __init__(self, causes: dict[str, str]) -> None:
-        """`causes` is by path."""
         super().__init__(causes)
         self.causes = causes
 
     def __str__(self) -> str:
         lines = [f"{path}: {cause}" for path, cause in self.causes.items()]
-        rest = [f"and {len(lines) - _FILES_NAMED:,} more"] if len(lines) > _FILES_NAMED else []
         if all(isinstance(path, MemberPath) for path in self.causes):
             heading = "Cannot read these images. Download or copy their archive again."
-            return "\n  ".join([heading, *lines[:_FILES_NAMED], *rest])
-        if len(lines) == 1:
+        elif len(lines) == 1:
             return f"Cannot read the image {lines[0]}. Replace the file, or move it out of its folder."
-        heading = f"Cannot read {len(lines):,} images. Replace them, or move them out of their folders."
-        return "\n  ".join([heading, *lines[:_FILES_NAMED], *rest])
+        else:
+            heading = f"Cannot read {len(lines):,} images. Replace them, or move them out of their folders."
+        return line_list(heading, lines, _FILES_NAMED)
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES + FOREIGN_SUFFIXES)
+
+
+def is_hidden(name: str) -> bool:
+    # iCloud leaves a hidden placeholder for a file that it has taken off the disk.
+    return (name.startswith(".") and not name.endswith(".icloud")) or name in _SYSTEM_FOLDERS
 
 
 @contextmanager
 def pillow_limits() -> Iterator[None]:
-    """For as long as a command runs. Pillow has them only for a whole process, which may be somebody else's.
+    """Raise Pillow's size limits and silence its warnings, and restore both afterwards.
 
-    Its own refuse a phone's largest photos and an editor's long XMP, and it warns of every odd EXIF block.
+    Its defaults refuse a phone's largest photos and an editor's long XMP, and it warns of every odd EXIF
+    block. The limits hold for the whole process, which may be the program of a user who calls our API.
     """
     before = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS
-    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = _MOST_METADATA
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = _MAX_METADATA
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -71,6 +86,7 @@ def refuse_image(path: str, cause: str) -> NoReturn:
 
 
 def refuse_foreign(path: str) -> None:
+    """Raise UnreadableImages if the file's name says that it is in a format that Pillow cannot read."""
     if path.lower().endswith(FOREIGN_SUFFIXES):
         kind = path.rpartition(".")[2].upper()
         refuse_image(path, f"Pillow does not decode {kind} files. Convert it to JPEG or PNG")
@@ -112,14 +128,14 @@ def reporting_unreadable(path: str) -> Iterator[None]:
 
 @contextmanager
 def open_picture(path: str) -> Iterator[Image.Image]:
-    """`Image.open` for a file on disk or in an archive. Faults in the block become UserErrors."""
+    """Open an image on disk or in an archive. Errors inside the block become UserErrors."""
     with reporting_unreadable(path), open_file(path) as file, Image.open(file) as picture:
         picture.filename = path  # a model's `preprocess` names the file by it
         yield picture
 
 
 def require_supported(picture: Image.Image) -> None:
-    """Judge a picture by its header alone. For use under `reporting_unreadable`."""
+    """Raise if the header shows a picture that we cannot use. Call it under `reporting_unreadable`."""
     if picture.width * picture.height > MAX_PIXELS:
         raise Image.DecompressionBombError
     if picture.mode == "F":  # `convert` would turn the usual range, 0 to 1, black
@@ -127,7 +143,7 @@ def require_supported(picture: Image.Image) -> None:
 
 
 def decode(encoded: bytes, path: str, conversion: Conversion) -> Image.Image:
-    """The RGB picture in a file's bytes, whatever the file's name says. `path` is for messages."""
+    """Decode a file's bytes to an RGB picture, whatever its extension. `path` is for error messages."""
     refuse_foreign(path)
     if not encoded:
         refuse_image(path, "the file is empty")
@@ -136,7 +152,7 @@ def decode(encoded: bytes, path: str, conversion: Conversion) -> Image.Image:
 
 
 def rgb_picture(picture: Image.Image, conversion: Conversion) -> Image.Image:
-    """What an opened picture shows, in 8-bit RGB. The argument is loaded, and otherwise left as it is."""
+    """Convert an opened picture to 8-bit RGB. The argument is loaded, and otherwise left as it is."""
     require_supported(picture)
     picture.load()
     if conversion.honour_exif and (turn := turn_upright(picture)) is not None:
@@ -146,32 +162,33 @@ def rgb_picture(picture: Image.Image, conversion: Conversion) -> Image.Image:
         levels = np.asarray(picture) >> (conversion.bit_depth - 8)
         picture = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
     elif conversion.transparency == "show" and picture.has_transparency_data:
-        picture = _on_a_ground(picture.convert("RGBA"))
+        picture = _on_background(picture.convert("RGBA"))
     elif picture.mode == "P":
         picture = picture.convert("RGBA")  # the direct conversion warns about transparent palettes
     return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 
 def turn_upright(picture: Image.Image) -> Image.Transpose | None:
+    """Return the transposition that the EXIF orientation asks for, if any."""
     try:
-        return _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+        return _TRANSPOSES.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # a viewer, too, shows the pixels as they are if it cannot read the tag
         return None
 
 
-def _on_a_ground(picture: Image.Image) -> Image.Image:
-    """White, unless that hides over a twentieth of what is drawn. Then grey or black, if they hide less."""
+def _on_background(picture: Image.Image) -> Image.Image:
+    """Paste a transparent picture on white, or on grey or black if white hides over 5 % of it."""
     sample = np.asarray(picture.resize((128, 128), Image.Resampling.NEAREST), np.int32)
     colour, alpha = sample[..., :3], sample[..., 3]
-    hidden = [alpha[np.abs(colour - ground).max(2) < 48].sum() for ground in _GROUNDS]
-    level = _GROUNDS[int(np.argmin(np.maximum(hidden, alpha.sum() / 20)))]
-    ground = Image.new("RGB", picture.size, (level,) * 3)
-    ground.paste(picture, mask=picture)
-    return ground
+    hidden = [alpha[np.abs(colour - background).max(2) < 48].sum() for background in _BACKGROUNDS]
+    level = _BACKGROUNDS[int(np.argmin(np.maximum(hidden, alpha.sum() / 20)))]
+    background = Image.new("RGB", picture.size, (level,) * 3)
+    background.paste(picture, mask=picture)
+    return background
 
 
 def load_picture(images: ImageSet, row: int, encoded: bytes | None = None) -> Image.Image:
-    """`encoded` is the file's content, if that has been read already."""
+    """Return one image of the set in RGB. Pass the file's content as `encoded` if it is already read."""
     if images.pixels is not None:
         picture = Image.fromarray(images.pixels[row])
     else:
@@ -182,7 +199,7 @@ def load_picture(images: ImageSet, row: int, encoded: bytes | None = None) -> Im
 
 
 def require_size(images: ImageSet, row: int, shape: tuple[int, ...], size: int) -> None:
-    """Pad-and-crop never resizes, so an image of `shape` (height, width) must be the size of its views."""
+    """Raise a UserError unless `shape` is `size` × `size`, because pad-and-crop never resizes."""
     if shape != (size, size):
         name = "Each image" if images.paths is None else images.paths[row]
         raise UserError(

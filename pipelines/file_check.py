@@ -1,4 +1,4 @@
-"""A look at one image file: its size, a digest of its content, and the faults that show."""
+"""Checking one image file: its size, a digest of its content, and whether it can be read."""
 
 import os
 from enum import IntEnum
@@ -25,7 +25,7 @@ _PIECES, _PIECE = 4, 2**16  # a digest covers so many evenly spread pieces, of s
 
 
 class CheckLevel(IntEnum):
-    """How close it is. Each includes those before it."""
+    """How thoroughly a file is checked. Each level includes those before it."""
 
     SIZE = 0  # the file is not opened
     ENDING = 1  # a JPEG or PNG is not cut short
@@ -40,33 +40,34 @@ class FileCheck(NamedTuple):
     fault: str | None = None
 
 
-def check_file(path: str, look: CheckLevel) -> FileCheck:
+def check_file(path: str, level: CheckLevel) -> FileCheck:
+    """Check a file. If it cannot be read, the result's `fault` says why."""
     try:
         refuse_foreign(path)
         with reporting_unreadable(path):
-            return _screen(path, look)
+            return _check(path, level)
     except UnreadableImages as error:
         is_broken_link = os.path.islink(path) and not os.path.exists(path)
         return FileCheck(fault="it is a broken link" if is_broken_link else error.causes[path])
 
 
-def _screen(path: str, look: CheckLevel) -> FileCheck:
-    if look == CheckLevel.SIZE:
+def _check(path: str, level: CheckLevel) -> FileCheck:
+    if level == CheckLevel.SIZE:
         return FileCheck(file_size(path) or refuse_image(path, "the file is empty"))
     with open_file(path) as file:
         size = file.seek(0, os.SEEK_END) or refuse_image(path, "the file is empty")
         file.seek(max(size - len(PNG_END), 0))
         closed = file.read().endswith((JPEG_END, PNG_END))
-        if closed and look == CheckLevel.ENDING and size < _LARGE_FILE:
+        if closed and level == CheckLevel.ENDING and size < _LARGE_FILE:
             return FileCheck(size)
-        digest = _digest(file, size) if look >= CheckLevel.HEADER else 0
+        digest = _digest(file, size) if level >= CheckLevel.HEADER else 0
         picture = Image.open(file)
         require_supported(picture)
         # Pillow reads 16-bit colour as 8-bit RGB, and only its decoder's arguments tell.
         is_deep = picture.mode.startswith("I") or (picture.format != "BMP" and ";16" in str(picture.tile))
         # Only a decoder can tell a cut file from one with a trailer, such as a motion photo's video.
-        in_doubt = not closed and (look >= CheckLevel.HEADER or picture.format in ("JPEG", "MPO", "PNG"))
-        if in_doubt or look == CheckLevel.PIXELS or (look == CheckLevel.HEADER and not _verifies(picture)):
+        in_doubt = not closed and (level >= CheckLevel.HEADER or picture.format in ("JPEG", "MPO", "PNG"))
+        if in_doubt or level == CheckLevel.PIXELS or (level == CheckLevel.HEADER and not _verifies(picture)):
             picture = Image.open(file)
             picture.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size
             with decoding:
@@ -77,7 +78,7 @@ def _screen(path: str, look: CheckLevel) -> FileCheck:
 def _digest(file: IO[bytes], size: int) -> int:
     pieces, count = [], min(_PIECES, -(-size // _PIECE))
     for index in range(count):
-        file.seek(index and index * (size - _PIECE) // (count - 1))
+        file.seek(index * (size - _PIECE) // (count - 1) if index else 0)
         pieces.append(file.read(_PIECE))
     return hash64(b"".join(pieces))
 
@@ -85,6 +86,6 @@ def _digest(file: IO[bytes], size: int) -> int:
 def _verifies(picture: Image.Image) -> bool:
     try:
         picture.verify()
-    except Exception:  # the decoder has the last word: the damage may lie in the metadata
+    except Exception:  # the damage may be only in the metadata, so the caller tries to decode it
         return False
     return True

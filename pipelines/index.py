@@ -15,7 +15,7 @@ Fit = Callable[[Image.Image], Image.Image]  # brings a converted picture to a mo
 
 
 def nfc(name: str) -> str:
-    """The one spelling of a name: macOS may store é as e and a combining accent."""
+    """Normalise a name's Unicode, because macOS may store é as e and a combining accent."""
     return unicodedata.normalize("NFC", name)
 
 
@@ -28,20 +28,27 @@ def _hash_names(names: Iterable[str]) -> NDArray[np.uint64]:
 
 
 def rows_by_label(labels: NDArray[np.integer]) -> dict[int, NDArray[np.intp]]:
-    """The rows, in rising order, of each label that occurs. One sort, not a pass for each class."""
+    """Return the rows of each label, in rising order. It sorts once instead of passing over each class."""
     rows = np.argsort(labels, kind="stable")
     occurring, starts = np.unique(labels[rows], return_index=True)
     return dict(zip(occurring.tolist(), np.split(rows, starts)[1:], strict=True))
 
 
 def name_list(names: Sequence[str], shown: int = 3) -> str:
+    """Join the first few names for a message, and count the rest."""
     rest = f" and {len(names) - shown} more" if len(names) > shown else ""
     return ", ".join(names[:shown]) + rest
 
 
+def line_list(heading: str, lines: Sequence[str], shown: int) -> str:
+    """Put the first lines below a heading, and count the rest."""
+    rest = [f"and {len(lines) - shown:,} more"] if len(lines) > shown else []
+    return "\n  ".join([heading, *lines[:shown], *rest])
+
+
 @dataclass(frozen=True, eq=False)
 class PackedPaths(Sequence[str]):
-    """File names in one buffer.
+    """A sequence of file paths, stored in one buffer.
 
     A list of a million strings is several times larger, and every forked worker would copy it page by
     page, because reading a string writes its reference count.
@@ -67,14 +74,14 @@ class PackedPaths(Sequence[str]):
         return len(self.spans)
 
     def __getitem__(self, rows: Any) -> Any:
-        """One path for an integer; a `PackedPaths` on the same buffer for a slice or an array."""
+        """Return one path for an integer, and a `PackedPaths` on the same buffer for a slice or an array."""
         spans = self.spans[rows]
         if spans.ndim == 2:
             return PackedPaths(self.prefix, self.buffer, spans)
         return self.prefix + os.fsdecode(self.buffer[spans[0] : spans[1]])
 
     def names(self) -> Iterable[str]:
-        """Without the prefix."""
+        """Yield the paths without their common prefix."""
         for block in np.array_split(self.spans, 1 + len(self) // 10_000):
             yield from (os.fsdecode(self.buffer[start:end]) for start, end in block.tolist())
 
@@ -111,7 +118,7 @@ class ImageSet:
         return len(self.labels)
 
     def select(self, ids: Sequence[int] | NDArray[np.integer]) -> "ImageSet":
-        """The rows `ids`, in that order."""
+        """Return the subset with the rows `ids`, in that order."""
         rows = np.asarray(ids, dtype=np.int64)
         paths = self.paths
         if isinstance(paths, PackedPaths):
@@ -123,15 +130,18 @@ class ImageSet:
         return replace(self, labels=self.labels[rows], paths=paths, pixels=pixels, given_keys=keys)
 
     def keys(self) -> NDArray[np.uint64]:
-        """What an image is known by wherever its dataset lies: its name's hash, or its place in its class."""
+        """Return an id for each image that survives moving the dataset: a hash of its name, or its row.
+
+        Images without names are numbered within their class.
+        """
         if self.given_keys is not None:
             return self.given_keys
         if isinstance(self.paths, PackedPaths):
             return _hash_names(self.paths.names())
-        places = np.zeros(len(self), np.uint64)
+        positions = np.zeros(len(self), np.uint64)
         for rows in self.rows_by_label().values():
-            places[rows] = np.arange(len(rows))
-        return places
+            positions[rows] = np.arange(len(rows))
+        return positions
 
     def keys_in_other_layout(self, class_names: Sequence[str]) -> NDArray[np.uint64]:
         """Return the keys that images in class folders would have in one flat folder, and the reverse.
@@ -150,7 +160,7 @@ class ImageSet:
         return rows_by_label(self.labels)
 
     def partition(self, held: NDArray[np.bool_]) -> tuple["ImageSet", "ImageSet"]:
-        """The rows that are not `held`, and those that are."""
+        """Split the set into the rows where `held` is false, and those where it is true."""
         return self.select(np.flatnonzero(~held)), self.select(np.flatnonzero(held))
 
 
@@ -159,4 +169,4 @@ class Dataset:
     class_names: list[str]  # in the dataset's native order; labels index this list
     train: ImageSet
     test: ImageSet
-    has_test_split: bool = field(default=True, kw_only=True)  # or else we held `test` out ourselves
+    has_test_split: bool = field(default=True, kw_only=True)  # False if `test` was held out of `train`

@@ -1,4 +1,4 @@
-"""Many files at once. On a busy shared file system, opening one can take tens of milliseconds."""
+"""Reading many files in threads. On a busy shared file system, opening one can take tens of milliseconds."""
 
 import os
 from collections import deque
@@ -17,7 +17,7 @@ decoding = BoundedSemaphore(min(8, os.cpu_count() or 1))
 
 
 def thread_map(read: Callable[[Item], Result], items: Iterable[Item], each: int = 1) -> Iterator[Result]:
-    """`map`, with a bounded number of results waiting. A thread takes `each` items at a time."""
+    """Map `read` over `items` in threads, in order, with a bounded queue. A job takes `each` items."""
     remaining, pool = iter(items), ThreadPoolExecutor(READERS, "cpns-read")
     ahead: deque[Future[list[Result]]] = deque()
     try:

@@ -1,4 +1,4 @@
-"""The sampling plan: which images, in which views, make up each step.
+"""The sampler: which images, in which augmented views, make up each step.
 
 Everything here is a function of its arguments. No generator carries over from one epoch to the next, so
 a run can start at any step, and every rank derives the same global batch without talking to the others.
@@ -16,7 +16,7 @@ MIN_IMAGES_PER_RANK = 2
 
 
 class Stream(IntEnum):
-    """The uses of a seed. Each has its own stream, so that none disturbs another."""
+    """The uses of a run's seed. Each has a separate random stream, so that none disturbs another."""
 
     WEIGHTS = 1
     BATCHES = 2
@@ -26,6 +26,7 @@ class Stream(IntEnum):
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:
+    """Return the random generator for one use of the seed, at a position such as (task, stage, epoch)."""
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, *position)))
 
 
@@ -34,19 +35,19 @@ def draw_view_seeds(random: np.random.Generator, views: int, images: int) -> NDA
 
 
 def rank_slice(size: int, rank: int, ranks: int) -> slice:
-    """A rank's part of a global batch. The parts differ by at most one image."""
+    """Return a rank's slice of a global batch. The slices differ in length by at most one."""
     return slice(size * rank // ranks, size * (rank + 1) // ranks)
 
 
 def batches_in_an_epoch(images: int, batch_size: int, min_tail: int, ranks: int) -> int:
-    """No batch starts so late that it would be too small: such a tail joins the batch before it."""
+    """Return the number of batches in an epoch. A last one that is too small joins the one before it."""
     smallest_tail = max(MIN_IMAGES_PER_RANK * ranks, min(min_tail, batch_size))
     return 1 + max(0, images - smallest_tail) // batch_size
 
 
 @dataclass(frozen=True)
 class GlobalBatch:
-    """A global batch."""
+    """The images of one step on all ranks together, with a seed for each of their views."""
 
     epoch: int
     ids: NDArray[np.int64]  # [b]
@@ -54,7 +55,7 @@ class GlobalBatch:
 
 
 class StageSampler:
-    """Every epoch is one uniform shuffle of `ids`, cut into full batches and a tail."""
+    """Yields a stage's batches. Every epoch is one uniform shuffle of `ids`, cut into batches."""
 
     def __init__(
         self,
@@ -84,13 +85,16 @@ class StageSampler:
         return batches_in_an_epoch(self._distinct, self.batch_size, self._min_tail, ranks)
 
     def epochs_before(self, step: int) -> float:
-        """Counted in the batches of one rank, so that a batch has the same learning rate on any number."""
+        """Return the fractional number of epochs before `step`, for the learning rate.
+
+        It counts as a single rank would, so that a batch has the same learning rate on any number of ranks.
+        """
         epoch, index = divmod(step, self.steps_per_epoch)
         on_one = self.steps_per_epoch_on(1)
         return (epoch * on_one + index) / on_one
 
     def step_at(self, step: int, steps_per_epoch: int) -> int:
-        """Where to go on in an unfinished stage that had epochs of another length.
+        """Convert a step of a stage whose epochs had another length into the step to resume from.
 
         If only a tail was left that is now part of the batch before it, that batch is trained again.
         """
@@ -113,7 +117,7 @@ class StageSampler:
 
 @dataclass(frozen=True)
 class Request:
-    """One batch. A view is a function of its image and its seed, and of nothing else."""
+    """A batch that a loader is asked for. Each view depends only on its image and its seed."""
 
     ids: NDArray[np.int64]  # [b]: rows of the ImageSet, b >= 1
     view_seeds: NDArray[np.uint64] | None  # [views, b]; None for one view by the evaluation transform

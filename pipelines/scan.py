@@ -1,4 +1,4 @@
-"""One pass over a scenario's files before training: their fingerprint, and all that is wrong with them."""
+"""Checking a scenario's files before training, to fingerprint them and to find those that cannot be read."""
 
 import logging
 from collections.abc import Iterator
@@ -32,62 +32,68 @@ class ScanResult:
 
 
 def scan_images(scenario: Scenario, own_images: bool) -> ScanResult:
-    """A user's own files get a closer look than a benchmark's."""
+    """Record and check every image. A user's images (`own_images`) are checked more than a benchmark's."""
     count = len(scenario.train) + len(scenario.test)
     sampled = count if count <= FEW_FILES else max(2, _SAMPLED_FILES // (2 * len(scenario.class_names)))
     if count > FEW_FILES and scenario.train.paths:
         log.info("Checking %s image files.", f"{count:,}")
-    marks, faults, deep = {}, {}, []
+    faults: dict[str, str] = {}
+    records, deep = {}, []
     for split, images in scenario.splits.items():
-        marks[split] = own = np.zeros(len(images), FILE_RECORD)
-        own["label"], own["key"] = images.labels, images.keys()
-        if images.paths is None:
-            assert images.pixels is not None
-            own["digest"] = [hash64(pixels.tobytes()) for pixels in images.pixels]
-            continue
-        looks = np.full(
-            len(images), CheckLevel.ENDING if own_images or len(images) <= FEW_FILES else CheckLevel.SIZE
-        )
-        for rows in images.rows_by_label().values():
-            # The lowest keys, so that a sample of any size holds every smaller one.
-            looks[rows[np.argsort(own["key"][rows])[:sampled]]] = CheckLevel.HEADER
-        sizes, digests = own["size"], own["digest"]
-        if isinstance(images.paths, ArchivePaths):
-            sizes[:] = images.paths.extents[:, 1]  # its index has them, which spares a million calls
-        rows = np.flatnonzero((looks > CheckLevel.SIZE) | (sizes == 0))
-        findings = _screen_all(images.select(rows), looks[rows].tolist())
-        for row, finding in zip(rows.tolist(), findings, strict=True):
-            sizes[row], digests[row] = finding.size, finding.digest
-            if finding.fault:
-                faults[images.paths[row]] = finding.fault
-            if finding.is_deep:
-                deep.append(images.paths[row])
-    if faults:
-        faults |= unreadable_files(scenario) if count <= FEW_FILES else {}
-    elif own_images:
-        _warn_of_copies(marks["train"], marks["test"])
-    for own in marks.values():
-        is_unpacked = own["label"] < scenario.unpacked_classes
-        own["size"][is_unpacked] = own["digest"][is_unpacked] = 0
-    return ScanResult(marks, faults, _grey_bits(deep) if own_images and not faults else None)
+        records[split], split_faults, split_deep = _scan_split(images, sampled, own_images)
+        faults |= split_faults
+        deep += split_deep
+    if faults and count <= FEW_FILES:
+        faults |= unreadable_files(scenario)
+    if own_images and not faults:
+        _warn_of_copies(records["train"], records["test"])
+    for split_records in records.values():
+        is_unpacked = split_records["label"] < scenario.unpacked_classes
+        split_records["size"][is_unpacked] = split_records["digest"][is_unpacked] = 0
+    return ScanResult(records, faults, _grey_bits(deep) if own_images and not faults else None)
+
+
+def _scan_split(
+    images: ImageSet, sampled: int, own_images: bool
+) -> tuple[FileRecords, dict[str, str], list[str]]:
+    """Return the records, faults and 16-bit files of a split. `sampled` files a class get a digest."""
+    records = np.zeros(len(images), FILE_RECORD)
+    records["label"], records["key"] = images.labels, images.keys()
+    if images.paths is None:
+        assert images.pixels is not None
+        records["digest"] = [hash64(pixels.tobytes()) for pixels in images.pixels]
+        return records, {}, []
+    opens_all = own_images or len(images) <= FEW_FILES
+    levels = np.full(len(images), CheckLevel.ENDING if opens_all else CheckLevel.SIZE)
+    for rows in images.rows_by_label().values():
+        # The lowest keys, so that a sample of any size holds every smaller one.
+        levels[rows[np.argsort(records["key"][rows])[:sampled]]] = CheckLevel.HEADER
+    sizes, digests, faults, deep = records["size"], records["digest"], {}, []
+    if isinstance(images.paths, ArchivePaths):
+        sizes[:] = images.paths.extents[:, 1]  # its index has them, which spares a million calls
+    rows = np.flatnonzero((levels > CheckLevel.SIZE) | (sizes == 0))
+    for row, check in zip(rows.tolist(), _check_all(images.select(rows), levels[rows].tolist()), strict=True):
+        sizes[row], digests[row] = check.size, check.digest
+        if check.fault:
+            faults[images.paths[row]] = check.fault
+        if check.is_deep:
+            deep.append(images.paths[row])
+    return records, faults, deep
 
 
 def unreadable_files(scenario: Scenario) -> dict[str, str]:
-    """The causes, by path. Every file is decoded."""
-    return {
-        path: finding.fault
-        for images in scenario.splits.values()
-        for path, finding in zip(
-            images.paths or (), _screen_all(images, [CheckLevel.PIXELS] * len(images)), strict=True
-        )
-        if finding.fault
-    }
+    """Decode every file, and return the cause for each path that fails."""
+    faults: dict[str, str] = {}
+    for images in scenario.splits.values():
+        checks = zip(images.paths or (), _check_all(images, [CheckLevel.PIXELS] * len(images)), strict=True)
+        faults |= {path: check.fault for path, check in checks if check.fault}
+    return faults
 
 
-def _screen_all(images: ImageSet, looks: list[CheckLevel]) -> Iterator[FileCheck]:
+def _check_all(images: ImageSet, levels: list[CheckLevel]) -> Iterator[FileCheck]:
     # Few files are shared out singly, so that all the readers wait at once.
     each = min(64, 1 + len(images) // 1000)
-    return thread_map(lambda pair: check_file(*pair), zip(images.paths or (), looks, strict=False), each)
+    return thread_map(lambda pair: check_file(*pair), zip(images.paths or (), levels, strict=False), each)
 
 
 def _warn_of_copies(train: FileRecords, test: FileRecords) -> None:
@@ -100,7 +106,7 @@ def _warn_of_copies(train: FileRecords, test: FileRecords) -> None:
 
 
 def _grey_bits(paths: list[str]) -> int | None:
-    """Cameras and scanners put 10 to 14 bits into 16, and no header says so."""
+    """Return how many bits the 16-bit grey files use. Cameras use 10 to 14, and no header says so."""
     grey, colour = [], []
     for path in paths[:: 1 + len(paths) // _DEEP_FILES_DECODED]:
         with open_picture(path) as picture:

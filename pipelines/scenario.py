@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self, cast
+from typing import Self
 
 import numpy as np
 import yaml
@@ -32,13 +32,15 @@ class Task:
 
 @dataclass(frozen=True)
 class Scenario:
+    """The images and class names of a run, in the order in which its tasks learn them."""
+
     class_names: list[str]
     tasks: list[Task]
     train: ImageSet
     test: ImageSet
     # By class: the places, among the training images that the run began with, of those removed as unreadable.
     removed: dict[int, list[int]] = field(default_factory=dict)
-    has_test_split: bool = True  # otherwise we have held `test` out ourselves
+    has_test_split: bool = True  # False if `test` was held out of `train`
     unpacked_classes: int = 0  # the images of the first so many come from another run's `images.zip`
     featured_classes: int = 0  # the first so many are known by another run's features, and need no image
 
@@ -47,16 +49,17 @@ class Scenario:
         return {"train": self.train, "test": self.test}
 
     def converted(self, conversion: Conversion, fit: Fit | None = None) -> Self:
+        """Return the scenario with another way of turning its files into pictures."""
         train, test = (replace(images, conversion=conversion, fit=fit) for images in self.splits.values())
         return replace(self, train=train, test=test)
 
     def counts(self) -> NDArray[np.int64]:
-        """[2, classes]: the training and the test images of each."""
+        """Return the number of training and of test images in each class, [2, classes]."""
         classes = len(self.class_names)
         return np.stack([np.bincount(images.labels, minlength=classes) for images in self.splits.values()])
 
     def require_test_images(self, tested: NDArray[np.int64] | None = None) -> None:
-        """`tested` gives their number by class, if they are not those of `test`."""
+        """Raise a UserError if a task has no test image. `tested` overrides their number by class."""
         if tested is None:
             tested = self.counts()[1] + (np.arange(len(self.class_names)) < self.featured_classes)
         for task in self.tasks:
@@ -68,16 +71,16 @@ class Scenario:
                 )
 
     def new_ids(self, task: Task) -> NDArray[np.int64]:
-        """The training images of the task's own classes."""
+        """Return the rows of the training images of the task's new classes."""
         return np.flatnonzero((self.train.labels >= task.num_old) & (self.train.labels < task.num_seen))
 
     def test_ids(self, task: Task) -> NDArray[np.int64]:
-        """The test images of every class seen by the end of the task."""
+        """Return the rows of the test images of every class seen by the end of the task."""
         return np.flatnonzero(self.test.labels < task.num_seen)
 
 
 def class_order(names: Sequence[str], order: str, seed: int, classes: Sequence[str] | None) -> list[int]:
-    """The native index of the class that receives each label. `order` is shuffled, native or a file."""
+    """Return the dataset's index of the class that gets each label. `order` is shuffled, native or a file."""
     if classes is not None:
         return _indices_by_name(names, classes)
     if order == "native":
@@ -89,16 +92,16 @@ def class_order(names: Sequence[str], order: str, seed: int, classes: Sequence[s
 
 
 def _read_order(path: Path, num_classes: int) -> list[int]:
-    """TagFex's format: a YAML file whose `class_order` lists native indices."""
+    """Read a class order in TagFex's format: a YAML file whose `class_order` lists native indices."""
     try:
         content = yaml.safe_load(path.read_bytes())
     except (OSError, yaml.YAMLError) as error:
         raise UserError(f"scenario.order must be shuffled, native or a YAML file: {error}") from error
     order = content.get("class_order") if isinstance(content, dict) else None
-    is_numbers = isinstance(order, list) and all(type(index) is int for index in order)
-    if not is_numbers or sorted(cast(list[int], order)) != list(range(num_classes)):
+    numbers = order if isinstance(order, list) and all(type(index) is int for index in order) else []
+    if sorted(numbers) != list(range(num_classes)):
         raise UserError(f"{path} needs a list `class_order` with each of 0 to {num_classes - 1} once.")
-    return cast(list[int], order)
+    return numbers
 
 
 def _indices_by_name(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
@@ -114,7 +117,7 @@ def _indices_by_name(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
 
 
 def split_into_tasks(num_classes: int, base: int | None, increment: int | Sequence[int]) -> list[Task]:
-    """One increment repeats until the classes run out; a list gives each task after the base its size."""
+    """Cut the classes into tasks. One increment repeats, and a list gives each later task its size."""
     if isinstance(increment, int):
         edges = [0, *range(base or increment, num_classes, increment), num_classes]
         needed = base or 0
@@ -133,15 +136,18 @@ def split_into_tasks(num_classes: int, base: int | None, increment: int | Sequen
 
 
 def build_scenario(dataset: Dataset, order: list[int], tasks: list[Task], validation: float = 0) -> Scenario:
-    """With `validation` > 0, that fraction of each class's training images replaces the test images."""
+    """Relabel a dataset in the class order, and drop the classes that no task learns.
+
+    With `validation` > 0, that fraction of each class's training images replaces the test images.
+    """
     train, test = _hold_out(dataset.train, validation) if validation else (dataset.train, dataset.test)
     order = order[: tasks[-1].num_seen]
     label_of = np.full(len(dataset.class_names), -1)
     label_of[order] = np.arange(len(order))
 
     def relabel(images: ImageSet) -> ImageSet:
-        kept = images.select(np.flatnonzero(label_of[images.labels] >= 0))
-        return replace(kept, labels=label_of[kept.labels])
+        selected = images.select(np.flatnonzero(label_of[images.labels] >= 0))
+        return replace(selected, labels=label_of[selected.labels])
 
     names, is_given = [dataset.class_names[i] for i in order], dataset.has_test_split or bool(validation)
     scenario = Scenario(names, tasks, relabel(train), relabel(test), has_test_split=is_given)
@@ -150,7 +156,7 @@ def build_scenario(dataset: Dataset, order: list[int], tasks: list[Task], valida
 
 
 def _hold_out(images: ImageSet, fraction: float) -> tuple[ImageSet, ImageSet]:
-    """The split ignores the run's seeds, so that all the runs of a study are scored on the same images."""
+    """Split off validation images. The run's seed is not used, so all runs are scored on the same ones."""
     held = np.zeros(len(images), dtype=bool)
     for label, members in images.rows_by_label().items():
         count = min(max(1, round(fraction * len(members))), len(members) - 1)

@@ -20,7 +20,7 @@ SMALLEST_BATCH = 4  # HSIC divides by n − 3
 
 @torch.no_grad()
 def layer_alignment(extractors: Sequence[Extractor], batches: Iterable[Tensor]) -> Tensor:
-    """[layers, extractors, extractors], in float64. NaN for a layer that gives all images one output."""
+    """Return CKA as float64 [layers, extractors, extractors]. It is NaN for a constant layer."""
     sums = []
     for images in batches:
         kernels = [
@@ -34,7 +34,7 @@ def layer_alignment(extractors: Sequence[Extractor], batches: Iterable[Tensor]) 
 
 
 def _layer_outputs(extractor: Extractor, images: Tensor) -> Iterator[Tensor]:
-    """A layer is a module with weights, and the activation and pooling that follow it."""
+    """Yield each layer's output. A layer is a module with weights and the weightless ones after it."""
     output = images
     for index, module in enumerate(extractor.layers):
         if index and next(module.parameters(), None) is not None:
@@ -44,7 +44,7 @@ def _layer_outputs(extractor: Extractor, images: Tensor) -> Iterator[Tensor]:
 
 
 def _centred_kernel(activations: Tensor) -> Tensor:
-    """The U-centred Gram matrix. The inner product of two of them is n(n − 3) · HSIC."""
+    """Return the U-centred Gram matrix. The inner product of two of them is n(n − 3) · HSIC."""
     rows, count = activations.flatten(1), len(activations)
     rows = rows - rows[0]  # a shift changes nothing but the rounding, and makes a constant layer exactly 0
     gram = (rows @ rows.T).double().fill_diagonal_(0)

@@ -1,4 +1,4 @@
-"""How alike a run's extractors are, layer by layer."""
+"""`cpns cka`: how alike a run's extractors are, layer by layer."""
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
@@ -40,7 +40,7 @@ def write_cka(
     device: str,
     vector: str | None,
 ) -> dict[str, NDArray[np.float64]]:
-    """Returns each run's mean by layer."""
+    """Write the tables and figures of CKA to `out`, and return each run's mean by layer."""
     output.require_extra("matplotlib")
     if min(images, batch_size) < SMALLEST_BATCH:
         raise UserError(f"--images and --batch-size must be {SMALLEST_BATCH} or more.")
@@ -81,7 +81,7 @@ def _images(run: Path, model: TrainedModel, folder: Path | None) -> ImageSet:
 
 
 def _batches(model: TrainedModel, images: ImageSet, count: int, batch_size: int) -> Iterator[Tensor]:
-    """Shuffled, alike for all runs: a batch of one class would hide what differs between classes."""
+    """Yield shuffled batches, alike for all runs. A batch of one class would hide how classes differ."""
     if len(images) < SMALLEST_BATCH:
         raise UserError(
             f"CKA needs {SMALLEST_BATCH} images or more, and there are {len(images)}. Set --data."
@@ -92,7 +92,7 @@ def _batches(model: TrainedModel, images: ImageSet, count: int, batch_size: int)
 
 
 def _of_pairs(alignment: NDArray[np.float64]) -> NDArray[np.float64]:
-    """[layers, pairs]"""
+    """Return the CKA of each distinct pair of extractors, [layers, pairs]."""
     first, second = np.triu_indices(alignment.shape[1], 1)
     return alignment[:, first, second]
 

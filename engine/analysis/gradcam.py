@@ -1,4 +1,4 @@
-"""Where two runs find their evidence in the same images (Selvaraju et al., 2017)."""
+"""`cpns gradcam`: where two runs find their evidence in the same images (Selvaraju et al., 2017)."""
 
 import os
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _IMAGES_IN_A_COLUMN = 4
-_MOST_IMAGES = 100
+_MAX_IMAGES = 100
 
 
 class Explanation(NamedTuple):
@@ -36,7 +36,7 @@ class Explanation(NamedTuple):
 
 
 def explain(model: Classifier, image: Tensor, label: int | None, extractor: int | None) -> Explanation:
-    """Grad-CAM of `label`, or else of the predicted class, on the joined maps or on one extractor's.
+    """Compute Grad-CAM for `label` or else the predicted class, on all feature maps or one extractor's.
 
     The extractors' maps are channels of one layer, so they are summed before the ReLU: what one holds against
     a class cancels what another holds for it.
@@ -64,12 +64,12 @@ def write_gradcam(
     extractor: int | None,
     images: int,
 ) -> tuple[int, int]:
-    """Returns how many images it shows, and how many it found."""
+    """Write the figure to `out`. Return how many images it shows, and how many were found."""
     output.require_extra("matplotlib")
     if out.suffix[1:].lower() not in output.FIGURE_FORMATS:
         raise UserError(f"--out must name a .png, .pdf or .svg file, and is {out}.")
-    if not 1 <= images <= _MOST_IMAGES:
-        raise UserError(f"--images must be from 1 to {_MOST_IMAGES}.")
+    if not 1 <= images <= _MAX_IMAGES:
+        raise UserError(f"--images must be from 1 to {_MAX_IMAGES}.")
 
     found = find_images(sources)
     if out.exists() and any(os.path.exists(path) and out.samefile(path) for path in found):
@@ -125,12 +125,12 @@ def _draw(
 
 
 def _show(axes: "Axes", model: TrainedModel, image: Tensor, caption: str) -> None:
-    """The crop that the model sees, since the map covers only that."""
+    """Draw the crop that the model sees, since the heat map covers only that."""
     pixels = image.permute(1, 2, 0) * torch.tensor(model.policy.std) + torch.tensor(model.policy.mean)
     axes.imshow(pixels.clamp(0, 1).numpy())
     axes.set_xlabel(printable(caption), size=8)
 
 
 def _tail(name: str, length: int = 28) -> str:
-    """Files and runs differ most at the end of their names."""
+    """Shorten a name from the left, since files and runs differ most at the end."""
     return name if len(name) <= length else "..." + name[3 - length :]

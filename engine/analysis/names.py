@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def short_names(paths: Sequence[Path]) -> list[str]:
-    """What tells the paths apart: the parents that all of them share are left out."""
+    """Name the paths without the parent folders that all of them share."""
     whole = [os.path.abspath(path) for path in paths]
     shared = os.path.commonpath([os.path.dirname(path) for path in whole])
     return [os.path.relpath(path, shared) for path in whole]

@@ -47,7 +47,7 @@ def require_extra(*modules: str) -> None:
 
 @contextmanager
 def figure_style() -> Iterator[None]:
-    """Figures must be both made and saved inside it, since tick labels are made when drawn."""
+    """Apply our style. Make and save figures inside it, since tick labels are made when drawn."""
     import matplotlib
 
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
@@ -71,7 +71,7 @@ def write_table(table: Table, folder: Path) -> None:
 
 
 def write_figure(figure: "Figure", path: Path) -> bytes:
-    """In the format that the name ends with. Returns the file's content."""
+    """Save a figure in the format of the path's extension, and return the file's content."""
     content = io.BytesIO()
     figure.savefig(content, format=path.suffix[1:].lower(), dpi=DOTS_PER_INCH)
     write(path, content.getvalue())

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 
 class _Source(nn.Module):
-    """What one feature map contributes: its norm, and its key and value matrices."""
+    """The norm and the key and value matrices for one feature map."""
 
     def __init__(self, width: int) -> None:
         super().__init__()

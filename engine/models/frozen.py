@@ -24,7 +24,7 @@ def fold_batchnorm(module: nn.Module) -> None:
 
 
 class FrozenStack:
-    """Copies of extractors as they are now. The originals keep their fp32 weights, and checkpoints use those.
+    """Inference copies of extractors. The originals keep their fp32 weights, and checkpoints use those.
 
     The copies run one after another through one `forward`, which takes the module as an argument. So a
     compiled `forward` serves any number of them, where a graph of the whole stack would grow with it.
@@ -44,8 +44,8 @@ class FrozenStack:
         self._dtype, self._memory_format = dtype, memory_format
         self.width = sum(extractor.width for extractor in extractors)
         copies: list[nn.Module] = [deepcopy(extractor).eval() for extractor in extractors]
-        for copy in copies if fold else ():
-            fold_batchnorm(copy)  # before the cast, so that each weight is rounded once
+        if fold:
+            fold_batchnorm(nn.ModuleList(copies))  # before the cast, so that each weight is rounded once
         self._copies = list(fuse_epilogues(copies, kernels, join_stems)) if fuse else copies
         for copy in self._copies:
             copy.to(dtype=dtype, memory_format=memory_format).requires_grad_(False)  # type: ignore[call-overload]
@@ -54,7 +54,7 @@ class FrozenStack:
     def __call__(
         self, images: Tensor, forward: Forward = nn.Module.__call__, lane: int = 0, lanes: int = 1
     ) -> list[Tensor]:
-        """The pooled features, [B, width], of each extractor, or of one lane's share of them."""
+        """Return each extractor's pooled features, [B, width]. Each of `lanes` streams takes a share."""
         return [pool(feature_map) for feature_map in self.feature_maps(images, forward, lane, lanes)]
 
     def feature_maps(

@@ -63,7 +63,7 @@ class _SharedStem(nn.Module):
 
 
 class FusedExtractors(nn.Module):
-    """From images to the last feature map of each extractor."""
+    """Maps images to the last feature map of each of several extractors, by fused convolutions."""
 
     def __init__(self, extractors: Sequence[Extractor], backend: str, join_stems: bool) -> None:
         super().__init__()
@@ -85,7 +85,7 @@ class FusedExtractors(nn.Module):
 
 
 def fuse_epilogues(folded: Sequence[Any], backend: str, join_stems: bool) -> Iterator[nn.Module]:
-    """In their order. An extractor with any other layer, or whose features are signed, stays as it is."""
+    """Yield the extractors in order, fused. One with other layers or signed features stays as it is."""
 
     def kind(extractor: nn.Module) -> tuple[bool, bool]:
         fusible = isinstance(extractor, Extractor) and all(map(_can_fuse, _with_relus(extractor)))
@@ -99,7 +99,7 @@ def fuse_epilogues(folded: Sequence[Any], backend: str, join_stems: bool) -> Ite
 
 
 def _with_relus(extractor: Extractor) -> list[list[nn.Module]]:
-    """Each layer, with the ReLU that follows it."""
+    """Group each layer with the ReLU that follows it."""
     groups: list[list[nn.Module]] = []
     for layer in extractor.layers:
         if isinstance(layer, nn.ReLU) and groups:

@@ -10,7 +10,7 @@ from cpns.engine.models.backbones import Extractor, pool
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
-    """Weights uniform on ±√(3/inputs) and zero biases, as in PyCIL and TagFex."""
+    """Return a linear layer with weights uniform on ±√(3/inputs) and zero biases, as in PyCIL and TagFex."""
     layer = nn.Linear(inputs, outputs)
     nn.init.kaiming_uniform_(layer.weight, nonlinearity="linear")
     nn.init.zeros_(layer.bias)
@@ -19,7 +19,7 @@ def linear(inputs: int, outputs: int) -> nn.Linear:
 
 @torch.no_grad()
 def inherit(larger: nn.Linear, head: nn.Linear) -> nn.Linear:
-    """A fresh, larger head with `head` copied into its top-left corner."""
+    """Copy `head` into the top-left corner of a new, larger head, and return that."""
     larger.weight[: head.out_features, : head.in_features] = head.weight
     larger.bias[: head.out_features] = head.bias
     return larger
@@ -33,7 +33,7 @@ def align_weights(head: nn.Linear, num_old: int) -> None:
 
 
 class Classifier(nn.Module):
-    """What a method leaves for inference: a head on the joined, pooled features of its extractors.
+    """A method's model for inference: a head on the concatenated, pooled features of its extractors.
 
     Herding and the nearest-mean rule read the output of `neck`, as the head does.
     """
@@ -52,10 +52,10 @@ class Classifier(nn.Module):
         return torch.cat([pool(extractor(images)) for extractor in self.extractors], dim=1)
 
     def size(self) -> int:
-        """Its parameters. A solved head has its own as buffers."""
+        """Count the parameters, including those that a solved head holds as buffers."""
         solved = self.head.buffers() if getattr(self.head, "is_solved", False) else ()
         return sum(tensor.numel() for tensor in (*self.parameters(), *solved))
 
     def read(self, features: Tensor) -> Tensor:
-        """The logits of features that have been computed already."""
+        """Return the logits of features that have been computed already."""
         return self.head(self.neck(features))

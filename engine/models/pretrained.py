@@ -17,18 +17,19 @@ class _Build(NamedTuple):
     options: dict[str, Any]  # of `timm.create_model`
     width: int
     channels_last: bool
-    idle: list[str]  # the parameters that the features do not depend on, such as those of timm's own head
+    unused: list[str]  # the parameters that the features do not depend on, such as those of timm's own head
 
 
 class TimmBackbone(nn.Module):
     """A timm model up to its last feature map, [B, width, h, w]. One that has no map gives 1 × 1.
 
-    So does one with its `native_pooling`, such as a ViT's class token: a frozen one cannot adapt to our mean.
+    With `native_pooling` it gives timm's pooled features as 1 × 1, such as a ViT's class token. That is for
+    frozen models, which cannot adapt to our mean pooling.
     """
 
     def __init__(self, name: str, image_size: int, fetch_weights: bool, native_pooling: bool = False) -> None:
         super().__init__()
-        options, self.width, self._channels_last, self._idle = _working_build(
+        options, self.width, self._channels_last, self._unused = _working_build(
             name, image_size, native_pooling
         )
         try:
@@ -40,23 +41,21 @@ class TimmBackbone(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         features = self.model(images)
         feature_map = features[:, :, None, None] if isinstance(features, Tensor) else features[0]
-        if self.training and self._idle:  # DDP waits for every gradient, and a checkpoint names every weight
-            nothing = 0 * sum(self.model.get_parameter(name).sum() for name in self._idle)
+        # DDP waits for every gradient, and a checkpoint names every weight.
+        if self.training and self._unused:
+            nothing = 0 * sum(self.model.get_parameter(name).sum() for name in self._unused)
             feature_map = feature_map + nothing
         return feature_map.permute(0, 3, 1, 2) if self._channels_last else feature_map
 
 
 def unstride_narrow_convolutions(model: nn.Module) -> None:
-    """The gradient of a strided 1 × 1 convolution of RGB, as in RepVGG, crashes oneDNN in channels-last.
+    """Replace the stride of narrow 1 × 1 convolutions by slicing the input, which is the same function.
 
-    Skipping the pixels first is the same function.
+    The gradient of a strided 1 × 1 convolution of RGB, as in RepVGG, crashes oneDNN in channels-last.
     """
     for conv in (module for module in model.modules() if type(module) is nn.Conv2d):
-        if (
-            (conv.kernel_size, conv.padding) == ((1, 1), (0, 0))
-            and conv.stride != (1, 1)
-            and conv.in_channels % 8
-        ):
+        is_pointwise = (conv.kernel_size, conv.padding) == ((1, 1), (0, 0))
+        if is_pointwise and conv.stride != (1, 1) and conv.in_channels % 8:
             conv.register_forward_pre_hook(partial(_skip_pixels, conv.stride[0], conv.stride[1]))
             conv.stride = (1, 1)
 
@@ -66,7 +65,7 @@ def _skip_pixels(down: int, across: int, _conv: nn.Module, inputs: tuple[Tensor]
 
 
 def normalisation(name: str) -> dict[str, list[float]]:
-    """The `mean` and the `std` that its weights were trained with."""
+    """Return the `mean` and the `std` that the model's weights were trained with."""
     return {key: list(_pretraining(name)[key]) for key in ("mean", "std")}
 
 
@@ -81,14 +80,14 @@ def _pretraining(name: str) -> dict[str, Any]:
 
 @cache
 def _working_build(name: str, size: int, native_pooling: bool) -> _Build:
-    """timm does not say which families have a feature map, or must be told the size. So each way is tried.
+    """Find the options with which timm builds this model for this size, by trying each in turn.
 
-    The order decides the names and shapes of the stored weights, and must stay.
+    timm does not say which families have a feature map, or must be told the size. The order of the trials
+    decides the names and shapes of the stored weights, and must stay.
     """
     usual_size = _pretraining(name)["input_size"][-1]
-    for output, sized in product(
-        [_POOLED] if native_pooling else [_FEATURE_MAP, _POOLED], [{}, {"img_size": size}]
-    ):
+    outputs = [_POOLED] if native_pooling else [_FEATURE_MAP, _POOLED]
+    for output, sized in product(outputs, [{}, {"img_size": size}]):
         try:
             with (
                 torch.inference_mode(False),
@@ -98,24 +97,22 @@ def _working_build(name: str, size: int, native_pooling: bool) -> _Build:
             ):
                 model = _timm(name).create_model(name, False, **output, **sized)
                 features = model.eval()(torch.zeros(1, 3, size, size))
-                idle = _idle_parameters(model, features if output is _POOLED else features[0])
+                unused = _unused_parameters(model, features if output is _POOLED else features[0])
             if output is _POOLED:
                 _, width = features.shape
-                return _Build(output | sized, width, False, idle)
-            ((_, first, _, last),), (width,) = (
-                (each.shape for each in features),
-                model.feature_info.channels(),
-            )
+                return _Build(output | sized, width, False, unused)
+            (feature_map,), (width,) = features, model.feature_info.channels()
+            _, first, _, last = feature_map.shape
             if width in (first, last):
                 is_last = first != width or getattr(model, "output_fmt", None) == "NHWC"
-                return _Build(output | sized, width, is_last, idle)
+                return _Build(output | sized, width, is_last, unused)
         except Exception:
             continue
     raise UserError(f"timm/{name} does not take images of {size} pixels. Try data.image_size={usual_size}.")
 
 
-def _idle_parameters(model: nn.Module, features: Tensor) -> list[str]:
-    """By the graph alone, with no backward pass."""
+def _unused_parameters(model: nn.Module, features: Tensor) -> list[str]:
+    """Return the parameters that `features` do not depend on, by walking the autograd graph."""
     waiting, seen = [features.grad_fn], set()
     while waiting:
         if (node := waiting.pop()) and node not in seen:
@@ -135,6 +132,6 @@ def _timm(name: str) -> Any:
 
 def _unavailable(name: str, error: Exception) -> UserError:
     reason = str(error).strip().partition("\n")[0]
-    return (
-        error if isinstance(error, UserError) else UserError(f"Cannot get the backbone timm/{name}: {reason}")
-    )
+    if isinstance(error, UserError):
+        return error
+    return UserError(f"Cannot get the backbone timm/{name}: {reason}")

@@ -34,7 +34,7 @@ class Masked(nn.Module):
 
 
 def _inner_convolutions(extractor: Extractor) -> Iterator[tuple[nn.Module, str, nn.Conv2d]]:
-    """Where each one stands (its parent and name), and the only convolution that reads it."""
+    """Yield each prunable convolution's parent and name, and the only convolution that reads it."""
     plain = []
     for name, layer in extractor.layers.named_children():
         if isinstance(layer, BasicBlock):
@@ -64,7 +64,7 @@ def reselect(extractor: Extractor) -> None:
 
 @torch.no_grad()
 def compact(masked: Extractor) -> Extractor:
-    """A copy that computes the same without the pruned filters and the weights that read them."""
+    """Return a copy that computes the same without the pruned filters and the weights that read them."""
     extractor = deepcopy(masked)
     for parent, name, reader in list(_inner_convolutions(extractor)):
         layer = getattr(parent, name)

@@ -1,4 +1,4 @@
-"""A whole training step, collectives and optimiser included, as a CUDA graph: one launch for a thousand."""
+"""Capturing a whole training step, with its collectives and optimiser, as one CUDA graph."""
 
 import logging
 import math
@@ -22,12 +22,12 @@ log = logging.getLogger("cpns")
 Shapes = tuple[torch.Size, ...]
 
 CAPTURE_SECONDS = 180  # it takes one or two: all is compiled by then
-_MOST_FAILURES = 2  # the first may be another thread's doing
+_MAX_FAILURES = 2  # the first may be another thread's doing
 _broken_graphs: list[torch.cuda.CUDAGraph] = []  # PyTorch 2.11's pinned allocator keeps a pointer to each
 
 
 class Supervisor(Protocol):
-    """What decides, together with the other ranks, whether a step's graphs may be used."""
+    """Decides, together with the other ranks, whether a step's graphs may be used."""
 
     ranks: Ranks
 
@@ -104,7 +104,7 @@ class CapturedStep:
             failure = str(error)
         supervisor.forget_partial_step()
         self._failures += 1
-        if self._failures < _MOST_FAILURES:
+        if self._failures < _MAX_FAILURES:
             log.warning("Capturing the step failed, and will be tried once more: %s", failure)
             self._eager_steps_left = self._eager_steps
         else:
@@ -129,7 +129,7 @@ class CapturedStep:
         graph.replay()
 
     def _run_eagerly(self, inputs: tuple[Tensor, ...]) -> None:
-        """On the stream that will be recorded, since autograd ties each parameter to the stream it saw."""
+        """Take the step on the capture stream, since autograd ties each parameter to the stream it saw."""
         self.release()  # an eager step cannot use a graph's memory, and both together would double the peak
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
@@ -178,7 +178,7 @@ def _unwind(graph: torch.cuda.CUDAGraph, pool: Any, stream: torch.cuda.Stream) -
 
 @contextmanager
 def _deadline() -> Iterator[None]:
-    """NCCL's watchdog does not see a graph's calls, and no exception can reach a thread that is in one."""
+    """End the process if the block hangs. NCCL's watchdog misses a graph's calls, and raising cannot help."""
 
     def give_up() -> None:
         print(

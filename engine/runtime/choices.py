@@ -1,4 +1,4 @@
-"""`runtime.*` resolved against this machine, with the reason for each choice."""
+"""Resolving the `runtime.*` settings against this machine, with a reason for each choice."""
 
 import logging
 import shutil
@@ -16,12 +16,8 @@ from cpns.kernels.backend import resolve_backend
 
 log = logging.getLogger("cpns")
 _STEPS_WORTH_COMPILING = 5_000  # it costs about a minute
-
-
 # A chunk that is prepared ahead has about this many pixels, which fill a GPU: 256 views of ImageNet's size.
 _CHUNK_PIXELS = 256 * 224**2
-
-
 # At most so many views, by the kind of crop. DALI holds every photo of a chunk at its full size.
 _CHUNK_VIEWS = {"pad": 2048, "resized": 256}
 
@@ -29,6 +25,7 @@ _CHUNK_VIEWS = {"pad": 2048, "resized": 256}
 def resolve_runtime(
     config: Config, ranks: Ranks, planned_steps: Callable[[], int], capturable: bool = True
 ) -> Runtime:
+    """Choose each fast path, or raise a UserError if one that the user named cannot run."""
     settings = config.runtime
     if settings.optimizer == "apex":
         apex_fused_sgd(ranks.device)
@@ -51,24 +48,15 @@ def resolve_runtime(
         log.warning(
             "Without a CUDA graph, runtime.sync_batchnorm=true waits for the CPU in every norm layer."
         )
-    ahead = partial(steps_ahead, config, ranks)
+    ahead, named = partial(steps_ahead, config, ranks), _named(config)
     image_kernels = augment_backend(config, ranks.device)
     return Runtime(
-        settings,
-        ranks,
-        precision,
-        kernel,
-        image_kernels,
-        compiled,
-        cuda_graph,
-        ahead,
-        reasons,
-        _named(config),
+        settings, ranks, precision, kernel, image_kernels, compiled, cuda_graph, ahead, reasons, named
     )
 
 
 def _named(config: Config) -> dict[str, str]:
-    """The fast paths that the settings insist on, each with its setting."""
+    """Return the fast paths that the user asked for by name, each with its setting."""
     named = {}
     if config.runtime.kernels == "triton":
         named = dict.fromkeys(("kernel", "augment_kernel", "pool_kernel"), "runtime.kernels=triton")
@@ -81,7 +69,7 @@ def _named(config: Config) -> dict[str, str]:
 
 
 def steps_ahead(config: Config, ranks: Ranks, views: int) -> int:
-    """The steps of a chunk, in a stage of so many views. 0 where each step prepares its own images."""
+    """Return how many steps to prefetch at once in a stage with so many views. 0 turns it off."""
     if isinstance(config.runtime.steps_ahead, int):
         return config.runtime.steps_ahead
     if ranks.device.type != "cuda":
@@ -176,5 +164,5 @@ def _why_ahead(settings: RuntimeSettings, device: torch.device) -> str:
 
 
 def augment_backend(config: Config, device: torch.device) -> str:
-    """On a CPU the interpreter can check the loss kernel in a real run, but is too slow for images."""
+    """Return the backend of the image kernels. On a CPU, Triton's interpreter is too slow for them."""
     return resolve_backend(config.runtime.kernels, device) if device.type == "cuda" else "torch"

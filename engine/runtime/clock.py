@@ -1,4 +1,4 @@
-"""Where a run's time goes."""
+"""Measuring where a run's time goes."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ PARTS = (
 
 
 class Clock:
-    """Each moment counts for the innermost open part. A moment outside all parts counts for none."""
+    """Adds up seconds by part. Time counts for the innermost open part, and for none outside all parts."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._on_gpu = device, device.type == "cuda"
@@ -33,7 +33,7 @@ class Clock:
 
     @contextmanager
     def part(self, name: str) -> Iterator[None]:
-        """It waits for the GPU at both ends, so that queued work counts for the part that queued it."""
+        """Time a block. It waits for the GPU at both ends, so that queued work counts where it was queued."""
         self._charge()
         self._open.append(name)
         try:
@@ -44,9 +44,9 @@ class Clock:
 
     @contextmanager
     def waiting_for_data(self) -> Iterator[None]:
-        """Inside `steps`. A CPU that waits costs nothing while the GPU still has steps queued.
+        """Time a wait for data inside `steps`, counting only as long as the GPU stands idle.
 
-        So two events measure how long the GPU stood between them, and the CPU waits for neither.
+        A CPU that waits costs nothing while steps are queued. Two events measure the gap without a sync.
         """
         if not self._on_gpu:
             with self.part("data"):
@@ -61,7 +61,7 @@ class Clock:
         self._count_gaps()
 
     def read(self) -> dict[str, float]:
-        """Seconds by part, since the clock was made."""
+        """Return the seconds of each part since the clock was made."""
         self._charge()
         self._count_gaps()
         return dict(self._seconds)

@@ -41,8 +41,8 @@ class CompiledForward:
         torch._dynamo.config.optimize_ddp = False
         # Dynamo counts recompilations by code object: a copy keeps other runs in this process off our count.
         # With `fullgraph`, reaching the limit is an error, never a silent return to eager.
-        own_copy = FunctionType(_call.__code__.replace(), globals())
-        self._compiled = torch.compile(own_copy, fullgraph=True, dynamic=False)
+        private_copy = FunctionType(_call.__code__.replace(), globals())
+        self._compiled = torch.compile(private_copy, fullgraph=True, dynamic=False)
         self._layouts: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
         self._checked: set[object] = set()
         self.failure: str | None = None

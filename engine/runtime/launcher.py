@@ -72,7 +72,7 @@ def _is_srun_task() -> bool:
 
 
 def _in_interactive_shell() -> bool:
-    """Whether the command was typed into `srun --pty bash`, whose other tasks will never run it."""
+    """Return whether the command was typed into `srun --pty bash`, whose other tasks never run it."""
     if "SLURM_PTY_PORT" not in os.environ or _integer("SLURM_TASK_PID") == os.getpid():
         return False
     # The tasks of an srun that was typed into such a shell inherit the variable, but have no terminal.
@@ -89,7 +89,7 @@ def _first_host(node_list: str) -> str:
 
 
 def _tasks_on_this_node() -> int:
-    """SLURM writes `8(x2),4` for two nodes with eight tasks and one with four."""
+    """Return this node's number of tasks. SLURM writes `8(x2),4` for two nodes of 8 and one of 4."""
     groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     by_node = dict(enumerate(int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))))
     return by_node.get(_integer("SLURM_NODEID"), 1)

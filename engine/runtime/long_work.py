@@ -27,9 +27,8 @@ def run_long_work(ranks: Ranks, work: Callable[[], T], on_this_rank: bool) -> T 
     def heartbeat() -> None:
         any_busy, any_crashed = 1, 0
         while any_busy and not any_crashed:
-            any_busy, any_crashed = ranks.all_max(
-                int(not done.wait(_HEARTBEAT_SECONDS)), int(crashed.is_set())
-            )
+            is_busy = not done.wait(_HEARTBEAT_SECONDS)
+            any_busy, any_crashed = ranks.all_max(int(is_busy), int(crashed.is_set()))
 
     result, failure = None, None
     with ThreadPoolExecutor(1, "cpns-heartbeat") as thread:

@@ -1,4 +1,4 @@
-"""What a run sets for its whole process, put back for a program that goes on afterwards."""
+"""Restoring the process-wide state that a run changes, for a program that goes on afterwards."""
 
 import logging
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The processes of a run, and the few things that they say to each other."""
+"""The processes of a run, and the collectives between them."""
 
 import itertools
 import logging
@@ -33,6 +33,8 @@ _joins = itertools.count()
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's device and rank. With one process, every collective returns its input."""
+
     device: torch.device
     rank: int = 0
     world_size: int = 1
@@ -52,19 +54,19 @@ class Ranks:
         return tensor
 
     def all_max(self, *numbers: int) -> list[int]:
-        """Each number's maximum over the ranks. It passes between the CPUs, so no GPU has to catch up."""
+        """Return each number's maximum over the ranks. It runs on the CPUs, so it waits for no GPU."""
         if self.world_size == 1:
             return list(numbers)
         tensor = torch.tensor(numbers)
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
 
-    def first_failure(self, own: str | None) -> str | None:
-        """The failure of the first rank that has one, on every rank."""
-        (from_last,) = self.all_max(self.world_size - self.rank if own else 0)
+    def first_failure(self, failure: str | None) -> str | None:
+        """Return, on every rank, the failure of the first rank that has one."""
+        (from_last,) = self.all_max(self.world_size - self.rank if failure else 0)
         if self.world_size == 1 or not from_last:
-            return own
-        box = [f"on rank {self.rank}, {own}"]
+            return failure
+        box = [f"on rank {self.rank}, {failure}"]
         dist.broadcast_object_list(box, self.world_size - from_last)
         return box[0]
 
@@ -77,7 +79,10 @@ class Ranks:
         return tensor
 
     def broadcast_object(self, value: T) -> T:
-        """Large tensors go one by one between the devices: pickling a checkpoint would hold it thrice."""
+        """Return the first rank's `value` on every rank.
+
+        Large tensors go one by one between the devices, because pickling a checkpoint would hold it thrice.
+        """
         if self.world_size == 1:
             return value
         large: list[Tensor] = []
@@ -89,11 +94,9 @@ class Ranks:
             return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
         def receive(tensor: Tensor) -> Tensor:
-            return (
-                self.broadcast_(torch.empty_like(tensor, device=self.device)).cpu()
-                if tensor.is_meta
-                else tensor
-            )
+            if not tensor.is_meta:
+                return tensor
+            return self.broadcast_(torch.empty_like(tensor, device=self.device)).cpu()
 
         box = [tree_map_only(Tensor, set_aside, value)]
         dist.broadcast_object_list(box, 0)
@@ -111,7 +114,7 @@ class Ranks:
         return values
 
     def on_main(self, work: Callable[[], T]) -> T:
-        """The first rank does the work, and all get its result, or raise its UserError."""
+        """Do the work on the first rank. All ranks get its result, or raise its UserError."""
         outcome: Any = None
         if self.is_main:
             try:
@@ -124,7 +127,7 @@ class Ranks:
 
 
 class _Sum(torch.autograd.Function):
-    """Every rank's loss depends on the sum, so each summand's gradient is the sum of all ranks' gradients."""
+    """An all-reduce with a gradient. Every rank's loss depends on the sum, so gradients are summed too."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
@@ -155,7 +158,7 @@ def average_in_rank_order(_state: None, bucket: dist.GradBucket) -> torch.future
 def join_ranks(device_type: str) -> Iterator[Ranks]:
     """Join the job that torchrun or srun describes in the environment. Without one, this process is alone."""
     placement = read_placement()
-    device = _choose_own_device(device_type, placement)
+    device = _local_device(device_type, placement)
     if placement.world_size == 1:
         yield Ranks(device)
         return
@@ -174,7 +177,7 @@ def join_ranks(device_type: str) -> Iterator[Ranks]:
     dist.destroy_process_group()
 
 
-def _choose_own_device(device_type: str, placement: Placement) -> torch.device:
+def _local_device(device_type: str, placement: Placement) -> torch.device:
     gpus = torch.cuda.device_count()
     # srun may show a task only the GPUs that are bound to it.
     bound = placement.by_srun and gpus > 0
@@ -190,7 +193,7 @@ def _choose_own_device(device_type: str, placement: Placement) -> torch.device:
 
 
 def _connect(placement: Placement, device: torch.device) -> dist.Store | None:
-    """Make the process group. Return the store through which srun's tasks met; torchrun has its own."""
+    """Make the process group. Return the store through which srun's tasks met; torchrun brings one."""
     on_gpu, store = device.type == "cuda", None
     try:
         if placement.by_srun:
@@ -218,7 +221,7 @@ def _connect(placement: Placement, device: torch.device) -> dist.Store | None:
 
 @cache
 def _srun_store(placement: Placement) -> dist.Store:
-    """It lasts as long as the process, or a task's next run could connect to one that is about to close."""
+    """Connect to the tasks' store. It is cached, or a next run could meet one that is about to close."""
     host, port = srun_address()
     log.info("Waiting at %s:%d for the %d tasks of srun.", host, port, placement.world_size)
     return dist.TCPStore(host, port, placement.world_size, placement.rank == 0, _TIME_TO_JOIN)

@@ -17,7 +17,7 @@ _MUON_TOLERANCE = 0.5
 _ROUNDING = 1e-6  # of the size of the tensors themselves
 # Kernels that sum in any order make two eager steps differ too, in bf16 by up to a sixth of the change.
 _NOISE_FACTOR = 2
-_MOST_REPEATS = 3  # two eager steps can agree by chance
+_MAX_REPEATS = 3  # two eager steps can agree by chance
 
 
 @torch.no_grad()
@@ -49,12 +49,12 @@ def replay_mismatch(
     errors = _norms(kinds, map(torch.sub, tensors, expected))
 
     def last_wrong(noise: Tensor | float) -> int:
-        """The kind's number from 1, or 0. An eager step that has diverged is for the meter to report."""
+        """Return a wrong kind's number from 1, or 0. The meter reports an eager step that has diverged."""
         is_wrong = changes.isfinite() & ~(errors <= allowed + _NOISE_FACTOR * noise)
         return ranks.all_max(int((is_wrong * torch.arange(1, len(errors) + 1)).max()))[0]
 
     wrong, noise = last_wrong(0), torch.zeros_like(errors)
-    for _ in range(_MOST_REPEATS):
+    for _ in range(_MAX_REPEATS):
         if not wrong:
             break
         take(eager)
@@ -65,7 +65,7 @@ def replay_mismatch(
 
 
 def _norms(kinds: list[str], tensors: Iterable[Tensor]) -> Tensor:
-    """One norm over all the tensors of each kind, on the CPU, in the order in which the kinds first come."""
+    """Return one norm over all the tensors of each kind, on the CPU, in order of first appearance."""
     by_kind = defaultdict(list)
     for kind, tensor in zip(kinds, tensors, strict=True):
         by_kind[kind].append(tensor.double().norm())

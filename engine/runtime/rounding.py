@@ -1,4 +1,4 @@
-"""Tell a fast path's fault from its rounding, by the rounding of the plain path in the same precision."""
+"""Telling a fast path's fault from its rounding, by comparing it with the plain path's rounding."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -28,10 +28,10 @@ def require_only_rounding(
     """
     if [part.shape for part in fast] != [part.shape for part in exact]:
         raise Disagreement(f"its {what} have other shapes than the plain path's")
-    error, own_error = _relative_error(fast, exact), _relative_error(plain, exact)
-    if own_error.isfinite() and not error <= _TIMES_THE_PLAIN_ERROR * own_error + floor:
+    error, plain_error = _relative_error(fast, exact), _relative_error(plain, exact)
+    if plain_error.isfinite() and not error <= _TIMES_THE_PLAIN_ERROR * plain_error + floor:
         raise Disagreement(
-            f"its {what} are off by {error.item():.1%}, and the plain path's by {own_error.item():.1%}"
+            f"its {what} are off by {error.item():.1%}, and the plain path's by {plain_error.item():.1%}"
         )
 
 
@@ -48,7 +48,7 @@ def reference_convolutions(exact: bool) -> Iterator[None]:
 
 
 def describe_failure(error: BaseException) -> str:
-    """An error as one line of the log. A compiler's message can fill pages."""
+    """Shorten an error to one line for the log. A compiler's message can fill pages."""
     text = " ".join(str(error).split())[:600]
     return text if isinstance(error, Disagreement) else f"{type(error).__name__}: {text}"
 

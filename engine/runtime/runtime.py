@@ -39,6 +39,8 @@ _PLAIN: dict[str, tuple[list[str], Any]] = {
 
 @dataclass
 class Runtime:
+    """The fast paths that a run uses now, with its device, streams and clock."""
+
     settings: RuntimeSettings
     ranks: Ranks
     precision: str
@@ -68,7 +70,7 @@ class Runtime:
         # These last the whole run, because the allocator keeps each stream's memory apart. A step's small
         # kernels go first, and those of the work ahead fill what they leave.
         urgent = partial(torch.cuda.Stream, priority=-1)
-        self.frozen_streams = [urgent() for _ in range(on_gpu * self.settings.frozen_streams)]
+        self.frozen_streams = [urgent() for _ in range(self.settings.frozen_streams)] if on_gpu else []
         self.branch_stream = urgent() if on_gpu and self.settings.overlap_trained else None
         if self.branch_stream and self.ranks.world_size > 1:
             # DDP collects every gradient on one stream, and the second branch's come from another.
@@ -78,11 +80,8 @@ class Runtime:
 
     def keep_precision(self, earlier: str) -> None:
         """Under `auto`, go on in the precision of a run's earlier steps, if the hardware has it."""
-        if (
-            self.settings.precision == "auto"
-            and earlier != self.precision
-            and has_precision(earlier, self.device)
-        ):
+        may_change = self.settings.precision == "auto" and earlier != self.precision
+        if may_change and has_precision(earlier, self.device):
             self.precision, self.dtype = earlier, DTYPES[earlier]
             self.reasons["precision"] = "as the run began"
 
@@ -107,7 +106,7 @@ class Runtime:
 
     @contextmanager
     def first_call(self, usual_shape: bool) -> Iterator[None]:
-        """Around a stage's first work at a shape, which compiles and picks cuDNN's algorithms.
+        """Wrap a stage's first work at a shape, which compiles and picks cuDNN's algorithms.
 
         A rare shape, such as an epoch's tail, would never repay timing those algorithms.
         """
@@ -126,10 +125,11 @@ class Runtime:
         return torch.autocast(self.device.type, self.dtype if enabled else None, enabled, cache_enabled=False)
 
     def forward(self, full_batch: bool) -> Forward:
-        """Only the full batch is compiled: the tail comes once an epoch, in a size that tasks change."""
+        """Return how to call an extractor. Only full batches are compiled, since the tail's size varies."""
         return self._compiled if self._compiled and self.compile and full_batch else nn.Module.__call__
 
     def place(self, model: nn.Module) -> None:
+        """Move a model to the device, in the run's memory format."""
         if self.settings.sync_batchnorm and self.ranks.world_size > 1:
             nn.SyncBatchNorm.convert_sync_batchnorm(model)
         model.to(self.device, memory_format=self.memory_format)  # type: ignore[call-overload]
@@ -166,9 +166,9 @@ class Runtime:
 
 
 def keep_freed_memory(keep: bool) -> None:
-    """PyTorch caches no CPU memory, and glibc hands large blocks back to the kernel as soon as they are free.
+    """Tell glibc whether to keep freed memory for reuse, instead of returning it to the kernel.
 
-    Every step would then fault all its activations in again, page by page.
+    PyTorch caches no CPU memory, so every step would otherwise fault its activations in again, page by page.
     """
     global _keeps_freed_memory
     if keep == _keeps_freed_memory or platform.libc_ver()[0] != "glibc":
@@ -176,14 +176,13 @@ def keep_freed_memory(keep: bool) -> None:
     _keeps_freed_memory = keep
     trim_threshold, mmap_max = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX in <malloc.h>
     libc = ctypes.CDLL(None)
-    libc.mallopt(
-        trim_threshold, 2**31 - 1 if keep else 2**17
-    )  # those cannot be read, so these are glibc's defaults
+    # The earlier values cannot be read, so glibc's defaults are put back.
+    libc.mallopt(trim_threshold, 2**31 - 1 if keep else 2**17)
     libc.mallopt(mmap_max, 0 if keep else 2**16)
 
 
 def has_precision(precision: str, device: torch.device) -> bool:
-    """In hardware, however fast."""
+    """Return whether the hardware has instructions for this precision, however fast they are."""
     if device.type == "cuda":
         return precision != "bf16" or torch.cuda.is_bf16_supported(including_emulation=False)
     return precision == "fp32" or bool(torch.cpu.get_capabilities().get(f"avx512_{precision}"))

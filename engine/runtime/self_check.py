@@ -1,4 +1,4 @@
-"""Before training, compare each fast path with its plain twin on this hardware, and give up those that fail.
+"""Before training, compare each fast path with its plain version, and give up those that fail.
 
 Compiled extractors and captured steps are checked when they are first used, since only then do they exist.
 """
@@ -74,7 +74,10 @@ def _check_loss(config: Config, runtime: Runtime) -> None:
 
 
 def _check_frozen_extractors(config: Config, runtime: Runtime) -> None:
-    """Each path builds on those before it. They are added one by one, so that only the faulty one is lost."""
+    """Check the frozen extractors' fast paths one at a time, so that only the faulty one is lost.
+
+    Each of them builds on those before it.
+    """
     if not runtime.fold_batchnorm:
         return
     has_stems = runtime.fuse_frozen and config.model.stem == "standard"
@@ -110,7 +113,7 @@ def _check_frozen_extractors(config: Config, runtime: Runtime) -> None:
 
 @torch.no_grad()
 def _probes(config: Config, count: int, device: torch.device) -> tuple[list[Extractor], Tensor]:
-    """Random extractors of the run's architecture, and images for them. No global generator moves."""
+    """Return random extractors of the run's architecture, and images. The global generator is unchanged."""
     size = config.data.image_size
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)

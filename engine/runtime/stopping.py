@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 
 class Stopped(KeyboardInterrupt):
-    """A signal has stopped the run. A notebook shows it as the interruption that it is."""
+    """A signal has stopped the run. It is a KeyboardInterrupt, so a notebook shows it as one."""
 
     def __init__(self, number: int) -> None:
         super().__init__(number)
@@ -15,15 +15,16 @@ class Stopped(KeyboardInterrupt):
 
 
 class StopSignals:
+    """Raises Stopped on a signal. While `deferred` is set, it waits for `stop_if_asked` instead."""
+
     def __init__(self) -> None:
         self.received = 0  # the signal's number
         self.deferred = False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        wanted = (
-            (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-        )
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        wanted = (signal.SIGTERM, signal.SIGINT) if is_main_thread else ()
         before = {number: signal.signal(number, self._handle) for number in wanted}
         try:
             yield

@@ -14,7 +14,7 @@ from cpns.pipelines.sampler import Request, Stream, draw_view_seeds, generator
 
 
 class FeatureBank:
-    """One task's bank, whole on every rank. Its content follows from the seed, the task and its age."""
+    """A task's stored features, whole on every rank. They follow from the seed, the task and the age."""
 
     def __init__(
         self,
@@ -28,7 +28,7 @@ class FeatureBank:
         task: int,
         age: int = 0,
     ) -> None:
-        """`age` is the number of epochs that the bank has served already."""
+        """Fill the bank as it is after `age` epochs."""
         self._settings, self._read, self._extractors = settings, read, extractors
         self._images, self._ids, self._seed, self._task = images, np.sort(ids), seed, task
         self._epochs, self._generations = age, age // settings.renew_every
@@ -39,13 +39,13 @@ class FeatureBank:
             self._replace_oldest_view()
 
     def draw(self, request: Request) -> NDArray[np.int64]:
-        """A row of `features` for each row of the batch. A view's seed also picks its slot."""
+        """Return the row of `features` for each row of the batch. A view's seed also picks its slot."""
         assert request.view_seeds is not None
         slots = (request.view_seeds % np.uint64(self._settings.views)).astype(np.int64)
         return (slots * len(self._ids) + np.searchsorted(self._ids, request.ids)).ravel()
 
     def age(self) -> None:
-        """Call after each epoch."""
+        """Count an epoch, and replace the oldest view if that is due."""
         self._epochs += 1
         if self._epochs % self._settings.renew_every == 0:
             self._replace_oldest_view()

@@ -8,7 +8,7 @@ from cpns.engine.runtime.ranks import Ranks
 
 
 class DivergedError(UserError):
-    """Training has left the finite numbers."""
+    """The loss or the weights are no longer finite."""
 
     def __init__(self, what: str) -> None:
         super().__init__(
@@ -29,14 +29,14 @@ class Meter:
             self._names, self.terms = [*terms, *diagnostics], list(terms)
             self._sums, self._finite_steps = torch.zeros_like(values), torch.zeros_like(values)
         self._sums += values
-        # One bad term spoils the weights and with them every other term, so count who was first.
+        # One bad term spoils the weights and with them every other term, so find the first.
         self._finite_steps += self._sums.isfinite()
 
     def tensors(self) -> list[tuple[str, Tensor]]:
         return [("losses", self._sums), ("finite steps", self._finite_steps)]
 
     def read(self, steps: int, where: str) -> dict[str, float]:
-        """The global means of the `steps` steps since the last reading. All ranks raise together."""
+        """Return the global means over the `steps` since the last reading, or raise on all ranks."""
         means = (self._ranks.sum_(self._sums.clone()) / (steps * self._ranks.world_size)).cpu()
         if not means[: len(self.terms)].isfinite().all():
             lasted = self._ranks.min_(self._finite_steps[: len(self.terms)].clone()).tolist()

@@ -21,7 +21,7 @@ _STEPS_BEFORE_PROFILING = 15  # past compilation and graph capture
 
 
 class Monitor:
-    """Writes on the first rank only. The others take part in reading the losses."""
+    """Reports on a run. Only the first rank writes, and the others take part in reading the losses."""
 
     def __init__(
         self,
@@ -48,16 +48,16 @@ class Monitor:
 
     @contextmanager
     def stage(
-        self, task: int, index: int, name: str, plan: StageSampler, first_step: int
+        self, task: int, index: int, name: str, sampler: StageSampler, first_step: int
     ) -> Iterator["StageMonitor"]:
-        title, steps = f"task {task + 1}, stage {name}", plan.steps - first_step
+        title, steps = f"task {task + 1}, stage {name}", sampler.steps - first_step
         with ExitStack() as stack:
             bar = ProgressReporter(self._is_main).bar(title, steps, "steps")
             profiler = None
             if self._is_main and self.settings.profile_steps:
                 profiler = stack.enter_context(self._profiler(f"task{task + 1}-{name}.json", steps))
             monitor = StageMonitor(
-                self, (task, index), name, title, plan, first_step, stack.enter_context(bar), profiler
+                self, (task, index), name, title, sampler, first_step, stack.enter_context(bar), profiler
             )
             yield monitor
         log.info("%s: %d steps; %s", title, steps, monitor.latest)
@@ -82,20 +82,21 @@ class Monitor:
 
 
 class StageMonitor:
+    """Reports on one stage's steps."""
+
     def __init__(
         self,
         run: Monitor,
-        position: tuple[int, int],
+        position: tuple[int, int],  # the task's index and the stage's
         name: str,
         title: str,
-        plan: StageSampler,
+        sampler: StageSampler,
         first_step: int,
         bar: tqdm,
         profiler: torch.profiler.profile | None,
     ) -> None:
-        """`position` is the task's index and the stage's."""
         self._run, self._position, self._name, self._title = run, position, name, title
-        self._plan, self._done, self._bar, self._profiler = plan, first_step, bar, profiler
+        self._sampler, self._done, self._bar, self._profiler = sampler, first_step, bar, profiler
         self._unread_steps = self._unlogged_steps = self._epoch = 0
         self._sums: Counter[str] = Counter()  # read, and not yet logged
         self.latest = ""
@@ -111,14 +112,14 @@ class StageMonitor:
             self._profiler.step()
         self._epoch = batch.epoch
         if run.progress:
-            run.progress.after_step(len(batch.ids), *self._position, self._done / self._plan.steps)
-        if self._unlogged_steps >= run.settings.log_every or self._done == self._plan.steps:
+            run.progress.after_step(len(batch.ids), *self._position, self._done / self._sampler.steps)
+        if self._unlogged_steps >= run.settings.log_every or self._done == self._sampler.steps:
             self.log_losses(step)
         elif run.ranks.world_size == 1 and run.progress and run.progress.is_due:
             self.read_losses(step)  # several ranks read them every few seconds in any case
 
     def read_losses(self, step: TrainStep) -> None:
-        """Raises if one is not finite. When they are read changes nothing in what is logged."""
+        """Read the losses from the device, and raise if one is not finite. Logged means are not affected."""
         if not self._unread_steps:
             return
         where = f"{self._title}, epoch {self._epoch + 1}"
@@ -130,11 +131,11 @@ class StageMonitor:
         )
         self._bar.set_postfix_str(self.latest, refresh=False)
         if self._run.progress and self._run.progress.is_due:
-            epochs = -(-self._plan.steps // self._plan.steps_per_epoch)
+            epochs = -(-self._sampler.steps // self._sampler.steps_per_epoch)
             self._run.progress.print(f"{where} of {epochs}", self.latest)
 
     def log_losses(self, step: TrainStep) -> None:
-        """Give TensorBoard the means since it last got some."""
+        """Write the mean losses since the last call to TensorBoard."""
         self.read_losses(step)
         if self._unlogged_steps:
             means = {name: total / self._unlogged_steps for name, total in self._sums.items()}

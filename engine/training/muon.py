@@ -9,17 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_QUINTIC = (
-    3.4445,
-    -4.7750,
-    2.0315,
-)  # Jordan's: it lifts small singular values fast, and holds large ones near 1
+# Jordan's coefficients, which raise small singular values fast and hold large ones near 1.
+_QUINTIC = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 3
 _TINY = 1e-12
 
 
 def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """Newton–Schulz: keeps the singular vectors, and takes each singular value s to as + bs³ + cs⁵."""
+    """Take Newton–Schulz steps, which keep the singular vectors and map each value s to as + bs³ + cs⁵."""
     a, b, c = _QUINTIC
     x = (matrix / (matrix.norm() + _TINY)).to(dtype)
     for _ in range(_ITERATIONS):
@@ -54,10 +51,10 @@ class Muon(torch.optim.SGD):
             gradient = torch.where(taken, gradient if scale is None else gradient / scale, 0)
             momentum.copy_(torch.where(taken, gradient.add(momentum, alpha=beta), momentum))
             rate = rate * taken
-        ahead = gradient.add(momentum, alpha=beta).permute(0, 2, 3, 1)  # Nesterov's; a filter is then a row
-        direction = orthogonalise(ahead.flatten(1), torch.bfloat16 if self._bf16 else filters.dtype)
+        nesterov = gradient.add(momentum, alpha=beta).permute(0, 2, 3, 1)  # a filter is then a row
+        direction = orthogonalise(nesterov.flatten(1), torch.bfloat16 if self._bf16 else filters.dtype)
         # Orthonormal rows have a length of √filters together.
         length = filters.norm()
         step = rate * length / len(filters) ** 0.5
-        filters.addcmul_(direction.view(ahead.shape).permute(0, 3, 1, 2), step, value=-1)
+        filters.addcmul_(direction.view(nesterov.shape).permute(0, 3, 1, 2), step, value=-1)
         filters.mul_(length / filters.norm().clamp(min=_TINY))

@@ -23,6 +23,8 @@ def learning_rate(schedule: Schedule, epochs_done: float) -> float:
 
 
 class Optimizers:
+    """One optimiser for each parameter group of a stage, with a shared loss scaler."""
+
     def __init__(
         self,
         groups: Sequence[tuple[list[nn.Parameter], Schedule]],
@@ -53,7 +55,7 @@ class Optimizers:
                 group["lr"] = rate
 
     def state(self) -> dict[str, Any]:
-        """Momenta and the loss scale, by parameter. Nothing in it depends on the device or the kernels."""
+        """Return the momenta and the loss scale, in a form that is the same on any device and kernel."""
         momenta = [
             [dict(optimizer.state[parameter]) for parameter in parameters]
             for optimizer, (parameters, _) in zip(self._optimizers, self._groups, strict=True)
@@ -61,7 +63,7 @@ class Optimizers:
         return {"momenta": momenta, "scaler": self._scaler.state_dict()}
 
     def tensors(self) -> list[tuple[str, Tensor]]:
-        """All that an update writes besides the parameters, each with its kind."""
+        """Return every tensor that an update writes besides the parameters, each with its kind."""
         states = [state for optimizer in self._optimizers for state in optimizer.state.values()]
         named = [item for state in (*states, vars(self._scaler)) for item in state.items()]
         return [(name.lstrip("_"), value) for name, value in named if isinstance(value, Tensor)]

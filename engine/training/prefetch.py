@@ -1,7 +1,7 @@
-"""The inputs of each step: its views, its labels and, when working ahead, its fixed features.
+"""Loading each step's views and labels, and prefetching them together with their frozen features.
 
 Nothing frozen depends on a step, and the few images of one rank cannot fill a GPU. So a *chunk* of several
-steps is decoded, augmented and run through the fixed extractors at once, on a stream of its own, while the
+steps is decoded, augmented and run through the fixed extractors at once, on a separate stream, while the
 chunk before it trains. A view follows from its seed, so a step gets the same views in any chunk.
 """
 
@@ -27,7 +27,7 @@ from cpns.pipelines.sampler import GlobalBatch, Request, StageSampler, rank_slic
 
 
 def to_device(array: NDArray[np.int64], device: torch.device) -> Tensor:
-    """From pinned memory, since a copy from ordinary memory may wait for the GPU."""
+    """Copy an array to the device through pinned memory, since an ordinary copy may wait for the GPU."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
@@ -35,32 +35,36 @@ def to_device(array: NDArray[np.int64], device: torch.device) -> Tensor:
 @dataclass(frozen=True)
 class StepInput:
     batch: GlobalBatch
-    own: Request  # this rank's part of it
-    pixels: Tensor  # [views · own images, 3, size, size]
+    request: Request  # this rank's part of it
+    pixels: Tensor  # [views · this rank's images, 3, size, size]
     labels: Tensor  # of the global batch
     features: list[Tensor]  # the fixed extractors' joined features of `pixels`, or nothing
 
 
 class Prefetcher:
+    """Yields a stage's step inputs. With `runtime.steps_ahead=0` it loads each only when it is needed."""
+
     def __init__(
-        self, plan: StageSampler, loader: Loader, images: ImageSet, fixed: FrozenStack, runtime: Runtime
+        self, sampler: StageSampler, loader: Loader, images: ImageSet, fixed: FrozenStack, runtime: Runtime
     ) -> None:
-        self._plan, self._loader, self._images = plan, loader, images
+        self._sampler, self._loader, self._images = sampler, loader, images
         self._fixed, self._runtime = fixed, runtime
-        self._ahead = runtime.steps_ahead(plan.views)
+        self._ahead = runtime.steps_ahead(sampler.views)
         self._rows_seen: set[int] = set()
 
     def rank_request(self, batch: GlobalBatch) -> Request:
-        own = rank_slice(len(batch.ids), self._runtime.ranks.rank, self._runtime.ranks.world_size)
-        return Request(batch.ids[own], batch.view_seeds[:, own])
+        part = rank_slice(len(batch.ids), self._runtime.ranks.rank, self._runtime.ranks.world_size)
+        return Request(batch.ids[part], batch.view_seeds[:, part])
 
     def starting_at(self, first_step: int) -> Generator[StepInput, None, None]:
-        """Chunks are counted from the stage's first step, so a resumed run forms the same ones."""
+        """Yield the inputs from `first_step` on. Chunks count from step 0, so a resumed run has the same."""
         length = max(self._ahead, 1)
-        planned = self._plan.starting_at(first_step - first_step % length)
+        planned = self._sampler.starting_at(first_step - first_step % length)
         chunks, requested = tee(iter(lambda: list(islice(planned, length)), []))
         with closing(self._loader.batches(self._images, map(self._request, requested))) as batches:
-            inputs = self._prefetched(chunks, batches) if self._ahead else self._in_turn(chunks, batches)
+            inputs = (
+                self._prefetched(chunks, batches) if self._ahead else self._one_at_a_time(chunks, batches)
+            )
             yield from islice(inputs, first_step % length, None)
 
     def _request(self, chunk: list[GlobalBatch]) -> Request:
@@ -72,7 +76,9 @@ class Prefetcher:
         ids = np.concatenate([batch.ids for batch in chunk])
         return to_device(self._images.labels[ids], self._runtime.device)
 
-    def _in_turn(self, chunks: Iterator[list[GlobalBatch]], batches: Iterator[Tensor]) -> Iterator[StepInput]:
+    def _one_at_a_time(
+        self, chunks: Iterator[list[GlobalBatch]], batches: Iterator[Tensor]
+    ) -> Iterator[StepInput]:
         for (batch,) in chunks:
             with self._runtime.clock.waiting_for_data():
                 pixels = next(batches)
@@ -103,11 +109,14 @@ class Prefetcher:
         return [pixels, self._labels(chunk), *([self._features(pixels)] if self._fixed.width else [])]
 
     def _features(self, pixels: Tensor) -> Tensor:
-        """Padded to one shape, which is harmless in eval mode: each shape is compiled and tuned anew."""
-        plan, runtime = self._plan, self._runtime
-        rows_a_step = plan.views * -(-min(plan.batch_size, plan.images) // runtime.ranks.world_size)
-        steps = max(min(self._ahead, plan.steps), -(-len(pixels) // rows_a_step))
-        rows, usual = steps * rows_a_step, steps == self._ahead and plan.images >= plan.batch_size
+        """Run the fixed extractors on a chunk, padded to one shape because each new shape is compiled.
+
+        Padding is harmless in eval mode.
+        """
+        sampler, runtime = self._sampler, self._runtime
+        rows_a_step = sampler.views * -(-min(sampler.batch_size, sampler.images) // runtime.ranks.world_size)
+        steps = max(min(self._ahead, sampler.steps), -(-len(pixels) // rows_a_step))
+        rows, usual = steps * rows_a_step, steps == self._ahead and sampler.images >= sampler.batch_size
         padded = F.pad(pixels, (0, 0, 0, 0, 0, 0, 0, rows - len(pixels))) if len(pixels) < rows else pixels
         with runtime.first_call(usual) if rows not in self._rows_seen else nullcontext():
             self._rows_seen.add(rows)
@@ -120,7 +129,7 @@ class Prefetcher:
         sizes = [len(part.ids) for part in parts]
         # The chunk's rows are view after view, and so are a step's.
         by_step = [
-            rows.unflatten(0, (self._plan.views, -1)).split(sizes, dim=1)
+            rows.unflatten(0, (self._sampler.views, -1)).split(sizes, dim=1)
             for rows in (pixels.permute(0, 2, 3, 1), *features)
         ]
         every_label = labels.split([len(batch.ids) for batch in chunk])

@@ -14,7 +14,7 @@ from cpns.engine.methods.batch import Batch
 from cpns.engine.models.backbones import Extractor
 from cpns.engine.models.frozen import Forward
 from cpns.engine.runtime.capture import CapturedStep
-from cpns.engine.runtime.ranks import average_in_rank_order
+from cpns.engine.runtime.ranks import Ranks, average_in_rank_order
 from cpns.engine.runtime.replay_check import MUON_FILTERS, replay_mismatch
 from cpns.engine.runtime.runtime import Runtime
 from cpns.engine.runtime.streams import fork, on_stream
@@ -24,7 +24,7 @@ from cpns.pipelines.scenario import Task
 
 
 class _Objective(nn.Module):
-    """Only what the stage trains, so that DDP knows nothing of the frozen extractors."""
+    """The stage's loss as a module. It holds only what is trained, so DDP never sees frozen extractors."""
 
     def __init__(self, stage: Stage, meter: Meter) -> None:
         super().__init__()
@@ -37,10 +37,25 @@ class _Objective(nn.Module):
         return losses.total()
 
 
-class TrainStep:
-    """Call it with this rank's images, the global batch's labels, and the joined features that are known.
+def _wrap_in_ddp(objective: nn.Module, stream: torch.cuda.Stream | None, ranks: Ranks) -> nn.Module:
+    """Build DDP on the stream that the step will be captured on, if there is one."""
+    if stream:
+        stream.wait_stream(torch.cuda.current_stream())  # which has just written the parameters
+    # PyTorch 2.14 renames `broadcast_buffers`, and 2.11 lacks the new name.
+    with on_stream(stream), warnings.catch_warnings(action="ignore", category=FutureWarning):
+        # Training never reads the running statistics, so they are shared once, when it ends.
+        wrapped = DistributedDataParallel(objective, broadcast_buffers=False, gradient_as_bucket_view=True)
+    if stream:
+        torch.cuda.current_stream().wait_stream(stream)
+    if ranks.device.type == "cpu" and ranks.world_size > 2:
+        wrapped.register_comm_hook(None, average_in_rank_order)
+    return wrapped
 
-    Those are the frozen extractors' if `banked`, and then those of `fixed` if they were computed ahead.
+
+class TrainStep:
+    """Takes a step when called with this rank's images, the global batch's labels, and precomputed features.
+
+    Those are the frozen extractors' features if `banked`, and then those of `fixed` if they were prefetched.
     """
 
     def __init__(
@@ -79,42 +94,29 @@ class TrainStep:
         )
         stream = runtime.capture_stream if runtime.cuda_graph else None
         if runtime.ranks.world_size > 1:
-            if stream:
-                stream.wait_stream(torch.cuda.current_stream())  # which has just written the parameters
-            # PyTorch 2.14 renames `broadcast_buffers`, and 2.11 lacks the new name.
-            with on_stream(stream), warnings.catch_warnings(action="ignore", category=FutureWarning):
-                # Training never reads the running statistics, so they are shared once, when it ends.
-                self._objective = DistributedDataParallel(
-                    self._objective, broadcast_buffers=False, gradient_as_bucket_view=True
-                )
-            if stream:
-                torch.cuda.current_stream().wait_stream(stream)
-            if runtime.device.type == "cpu" and runtime.ranks.world_size > 2:
-                self._objective.register_comm_hook(None, average_in_rank_order)
+            self._objective = _wrap_in_ddp(self._objective, stream, runtime.ranks)
         self._captured: CapturedStep | None = None
         if stream:
             # DDP times its first ten steps with events, which cannot be recorded.
             eager_steps = 3 if runtime.ranks.world_size == 1 else 11
             self._captured = CapturedStep(self._step, stream, eager_steps, runtime.clock, supervisor=self)
 
-    def __call__(self, images: Tensor, labels: Tensor, *known: Tensor) -> None:
+    def __call__(self, images: Tensor, labels: Tensor, *precomputed: Tensor) -> None:
         step, size = self._captured or self._step, len(labels)
         if size in self._sizes_seen:
-            step(images, labels, *known)
+            step(images, labels, *precomputed)
             return
         self._sizes_seen.add(size)
         with self._runtime.first_call(size == self._batch_size):
-            step(images, labels, *known)
+            step(images, labels, *precomputed)
         self._runtime.agree_on_compiling()
 
     def recompute_bn_stats(self, batches: list[Tensor]) -> None:
         """Measure the trained extractors' BatchNorm statistics anew, at the weights that they have now."""
+        batches = [images.contiguous(memory_format=self._runtime.memory_format) for images in batches]
         for module in self._objective.modules():
             if isinstance(module, Extractor):
-                update_bn(
-                    [images.contiguous(memory_format=self._runtime.memory_format) for images in batches],
-                    module,
-                )
+                update_bn(batches, module)
 
     def broadcast_buffers(self) -> None:
         """Give every rank the first one's BatchNorm statistics, so that all hold the same model."""
@@ -147,23 +149,24 @@ class TrainStep:
     def give_up_capturing(self, why: str) -> None:
         self._runtime.give_up("cuda_graph", why)
 
-    def _step(self, images: Tensor, labels: Tensor, *known: Tensor) -> None:
+    def _step(self, images: Tensor, labels: Tensor, *precomputed: Tensor) -> None:
         runtime = self._runtime
         self.optimizers.zero_grad()
         images = images.contiguous(memory_format=runtime.memory_format)
         forward = runtime.forward(full_batch=len(labels) == self._batch_size)
         streams: Sequence[torch.cuda.Stream | None] = [*runtime.frozen_streams] or [None]
+        is_prefetched = len(precomputed) != int(self._banked)
         joins = [
             fork(stream, partial(self.fixed, images, forward, lane, len(streams)))
-            for lane, stream in enumerate(streams if len(known) == self._banked else [])
+            for lane, stream in enumerate([] if is_prefetched else streams)
         ]
 
         @cache
         def await_fixed() -> tuple[list[Tensor], list[Tensor]]:
             features = [each for join in joins for each in join()]
-            if known:
+            if precomputed:
                 widths = self._widths[: len(self._widths) - len(features)]
-                joined = known[0] if len(known) == 1 else torch.cat(known, dim=1)
+                joined = precomputed[0] if len(precomputed) == 1 else torch.cat(precomputed, dim=1)
                 features[:0] = (part.contiguous() for part in joined.split(widths, dim=1))
             return features[: self._frozen_count], features[self._frozen_count :]
 

@@ -69,7 +69,7 @@ SUB_POLICIES: dict[str, tuple[tuple[Step, Step], ...]] = {
 
 
 def strength(op: Op, level: int, sign: int) -> float:
-    """A level in the unit that `Op` gives for the operation."""
+    """Convert a policy's level to the unit that `Op` gives for the operation."""
     match op:
         case Op.SHEAR_X | Op.SHEAR_Y:
             return sign * 0.3 * level / 9
@@ -89,7 +89,7 @@ def strength(op: Op, level: int, sign: int) -> float:
 
 @cache
 def as_arrays(name: str) -> tuple[NDArray[np.int64], NDArray[np.float64], NDArray[np.float64]]:
-    """A policy's operations [25, 2], probabilities [25, 2], and strengths for each sign [25, 2, 2]."""
+    """Return a policy's operations [25, 2], probabilities [25, 2] and strengths by sign [25, 2, 2]."""
     pairs = SUB_POLICIES[name]
     ops = [[op for op, _, _ in pair] for pair in pairs]
     probabilities = [[probability for _, probability, _ in pair] for pair in pairs]

@@ -1,6 +1,6 @@
-"""From view seeds to augmentation parameters, for whole batches at once.
+"""Drawing augmentation parameters from view seeds, for whole batches at once.
 
-Each draw is a hash of the view's seed and a counter of its own. So a view does not depend on its batch,
+Each draw is a hash of the view's seed and the draw's counter. So a view does not depend on its batch,
 its rank or its loader, and turning one augmentation off leaves the draws of the others as they were.
 """
 
@@ -23,14 +23,14 @@ _WIDEST_ASPECT = 4 / 3
 
 
 def _scramble(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's output function."""
+    """Apply SplitMix64's output function."""
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return state ^ (state >> np.uint64(31))
 
 
 def _uniforms(seeds: NDArray[np.uint64], counters: range) -> NDArray[np.float64]:
-    """[n, counters] on [0, 1). The seeds are scrambled first, so that related seeds share no draws."""
+    """Draw [n, counters] numbers on [0, 1). Scrambling the seeds keeps related ones independent."""
     steps = (np.array(counters, np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     bits = _scramble(_scramble(seeds.astype(np.uint64))[:, None] + steps)
     return (bits >> np.uint64(11)).astype(np.float64) * 2.0**-53
@@ -41,7 +41,7 @@ def _below(uniforms: NDArray[np.float64], bound: int | NDArray[np.int64]) -> NDA
 
 
 def draw_params(policy: Policy, seeds: NDArray[np.uint64]) -> AugmentParams:
-    """Everything but the resized crop, for the views with `seeds` [n]."""
+    """Draw all the parameters but the resized crop, for the views with `seeds` [n]."""
     uniforms = _uniforms(seeds, _EDIT_COUNTERS)
     ops, strengths = _draw_autoaugment(policy.autoaugment, uniforms)
     padding = policy.padding if policy.crop == "pad" else 0
@@ -72,7 +72,7 @@ def _draw_autoaugment(
 def draw_crop_boxes(
     shapes: NDArray[np.int64], seeds: NDArray[np.uint64], min_area: float
 ) -> NDArray[np.int64]:
-    """Top, left, height and width [n, 4] in images of `shapes` [n, 2] (height, width).
+    """Draw a box (top, left, height, width) [n, 4] in each image of `shapes` [n, 2] (height, width).
 
     The distribution is that of torchvision's RandomResizedCrop: the first of ten proposals that fits,
     else the largest central box of an allowed aspect.

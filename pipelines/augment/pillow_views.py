@@ -1,4 +1,4 @@
-"""The reference for every view: Pillow's own operations, one image at a time."""
+"""The reference implementation of every view, with Pillow's operations, one image at a time."""
 
 from collections.abc import Callable
 
@@ -61,6 +61,7 @@ def _apply_edits(view: Image.Image, params: AugmentParams, row: int) -> Image.Im
 
 
 def central_crop(picture: Image.Image, policy: Policy) -> Image.Image:
+    """Resize a picture and cut out its centre, as for evaluation."""
     size, resample = policy.size, _FILTERS[policy.interpolation]
     height, width, top, left = policy.evaluation_window(picture.height, picture.width)
     if max(height, width) <= _LONGEST_RESIZE * size:
@@ -72,7 +73,7 @@ def central_crop(picture: Image.Image, policy: Policy) -> Image.Image:
 
 
 def evaluation_tensor(picture: Image.Image, policy: Policy, conversion: Conversion) -> Tensor:
-    """The loaders' evaluation view, float32 [3, size, size], of a picture as `Image.open` gives it.
+    """Return the evaluation view, float32 [3, size, size], of a picture as `Image.open` gives it.
 
     Unlike the loaders, a "pad" policy takes any size here: the shorter side is resized, and the centre cut.
     """
@@ -84,7 +85,7 @@ def evaluation_tensor(picture: Image.Image, policy: Policy, conversion: Conversi
 
 
 def crop_views(picture: Image.Image, policy: Policy, seeds: NDArray[np.uint64] | None) -> list[Image.Image]:
-    """The picture at the policy's size: once for each seed, or once for evaluation."""
+    """Crop the picture to the policy's size: once for each seed, or once for evaluation."""
     size, resample = policy.size, _FILTERS[policy.interpolation]
     if policy.crop == "pad":
         return [picture] * (1 if seeds is None else len(seeds))
@@ -98,7 +99,7 @@ def crop_views(picture: Image.Image, policy: Policy, seeds: NDArray[np.uint64] |
 
 
 def render(images: ImageSet, request: Request, policy: Policy) -> Tensor:
-    """A request's views as uint8 [views * b, size, size, 3], on the CPU."""
+    """Render a request's views on the CPU, as uint8 [views * b, size, size, 3]."""
     seeds, count = request.view_seeds, len(request.ids)
     params = None if seeds is None else draw_params(policy, seeds.ravel())
     pixels = np.empty((request.views * count, policy.size, policy.size, 3), np.uint8)

@@ -46,7 +46,7 @@ class Policy:
                 raise UserError(f"augment.{name} is {getattr(self, name)!r}. It must be {wanted}.")
 
     def evaluation_window(self, height: int, width: int) -> tuple[int, int, int, int]:
-        """The height and width to resize to, and the top and left of the central crop.
+        """Return the height and width to resize to, and the top and left of the central crop.
 
         The rounding is that of torchvision's Resize and CenterCrop. "pad" leaves no margin to cut off.
         """

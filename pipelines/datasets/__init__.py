@@ -1,1 +1,1 @@
-"""What images there are."""
+"""The datasets. Each lists its images and their classes, without decoding any."""

@@ -20,7 +20,7 @@ def load_cifar100(root: Path) -> Dataset:
         # In the unpacked archive `train` and `test` are files, and torchvision wants the folder above.
         return _load_archive(root.parent if root.name == "cifar-100-python" else root)
     names = class_folders(train)
-    refuse_unknown_classes(test, names)
+    refuse_unknown_classes(test, class_folders(test), names)
     return Dataset(names, index_class_folders(train, names), index_class_folders(test, names))
 
 

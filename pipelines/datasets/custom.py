@@ -1,4 +1,4 @@
-"""A dataset that a user's own class lists, named by `data._target_`."""
+"""A dataset that is listed by a user's class, which `data._target_` names."""
 
 import os
 from abc import ABC, abstractmethod
@@ -16,11 +16,14 @@ from cpns.pipelines.index import Dataset, ImageSet, hash64, name_list, nfc
 
 
 class CustomDataset(ABC):
-    """The entries of `data.options` are its keywords. It must list the same images in every process."""
+    """Base class for a user's dataset. It must list the same images in every process.
+
+    Its constructor receives the entries of `data.options` as keywords.
+    """
 
     @abstractmethod
     def samples(self, root: Path, split: str) -> Iterable[tuple[Any, Any]]:
-        """Pairs of an image and its class's name, for the split "train" or "test".
+        """Yield pairs of an image and its class's name, for the split "train" or "test".
 
         The images are all paths, or all uint8 arrays of one shape: [height, width, 3] or [height, width].
         """
@@ -58,12 +61,8 @@ def _image_set(samples: list[tuple[Any, str]], names: list[str], target: str) ->
         return ImageSet(labels, paths, given_keys=np.array(keys, np.uint64))
     arrays = [np.asarray(image) for image, _ in samples]
     kinds = sorted({f"{array.dtype} {list(array.shape)}" for array in arrays})
-    if (
-        len(kinds) > 1
-        or arrays[0].dtype != np.uint8
-        or arrays[0].shape[2:] not in ((), (3,))
-        or arrays[0].ndim < 2
-    ):
+    is_picture = arrays[0].dtype == np.uint8 and arrays[0].ndim >= 2 and arrays[0].shape[2:] in ((), (3,))
+    if len(kinds) > 1 or not is_picture:
         raise UserError(
             f"{target} gives images of {name_list(kinds)}. They must all be paths, or all uint8 arrays "
             "of one shape, [height, width, 3] or [height, width]."

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from cpns.configs.errors import UserError
-from cpns.pipelines.datasets.image_names import is_hidden, is_image
 from cpns.pipelines.datasets.tar_cache import list_archive
+from cpns.pipelines.decode import is_hidden, is_image
 from cpns.pipelines.index import Dataset, ImageSet, PackedPaths, name_list
 from cpns.pipelines.reading import thread_map
 
@@ -32,7 +32,7 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def class_folders(split: Path) -> list[str]:
-    """The sorted names of the class folders in `split`."""
+    """Return the sorted names of the class folders in `split`."""
     entries = _entries(split)
     for entry in entries:
         if entry.is_symlink() and not os.path.exists(entry.path):  # perhaps a class on an unmounted disk
@@ -44,12 +44,12 @@ def class_folders(split: Path) -> list[str]:
 
 
 def loose_images(folder: Path) -> list[str]:
-    """The sorted names of the images that lie in `folder` itself."""
+    """Return the sorted names of the images that lie directly in `folder`."""
     return sorted(entry.name for entry in _entries(folder) if not _is_folder(entry) and is_image(entry.name))
 
 
 def image_files(folder: str | Path, skipped: list[str] | None = None) -> list[str]:
-    """The sorted names, relative to `folder`, of the images in and below it. Other files join `skipped`."""
+    """Return the sorted relative paths of the images below `folder`. Add other suffixes to `skipped`."""
     # A link from a class folder to the one above it would bring in the images of every other class.
     above = {os.path.realpath(parent) for parent in Path(os.path.abspath(folder)).parents}
     ancestors = frozenset(above - {os.path.realpath(folder)})
@@ -81,7 +81,7 @@ def _warn_of_skipped(folder: str | Path, suffixes: list[str]) -> None:
 
 
 def find_images(paths: Sequence[Path]) -> list[str]:
-    """Each file as it is given, and in each folder's place the sorted images in and below it.
+    """Expand paths into image files: a file stays as it is, and a folder gives its images, sorted.
 
     A tar archive counts as a folder. Formats and contents are left to the reader, so that one bad file need
     not stop the others.
@@ -120,7 +120,7 @@ def _images_in_archive(archive: Path, path: Path) -> Sequence[str]:
 
 
 def pack_groups(folder: Path, groups: Iterable[list[str]]) -> ImageSet:
-    """An index from one list of names, relative to `folder`, for each label in turn. No file is opened."""
+    """Index the images from one list of paths, relative to `folder`, for each label. No file is opened."""
     counts: list[int] = []
 
     def counted() -> Iterator[list[str]]:
@@ -133,14 +133,19 @@ def pack_groups(folder: Path, groups: Iterable[list[str]]) -> ImageSet:
 
 
 def select_groups(paths: PackedPaths, groups: Sequence[Sequence[int]]) -> ImageSet:
-    """Return an index from one list of rows of `paths` for each label in turn."""
+    """Index the images from one list of rows of `paths` for each label."""
     rows = np.concatenate([np.asarray(group, np.int64) for group in groups])
     return ImageSet(np.repeat(np.arange(len(groups), dtype=np.int64), list(map(len, groups))), paths[rows])
 
 
-def pack_listed(folder: Path, groups: Iterable[list[str]]) -> ImageSet:
-    """`pack_groups` for the names in a dataset's own lists, which outlive a file that was removed."""
-    images = pack_groups(folder, map(sorted, groups))
+def index_listed(folder: Path, class_names: Sequence[str], pairs: Iterable[tuple[str, str]]) -> ImageSet:
+    """Index the (path, class name) pairs of a dataset's label files. Missing files are left out."""
+    groups: dict[str, list[str]] = {name: [] for name in class_names}
+    for file, name in pairs:
+        if name not in groups:
+            raise UserError(f"{folder / file} is listed in the class {name}, which has no folder.")
+        groups[name].append(file)
+    images = pack_groups(folder, map(sorted, groups.values()))
     paths = images.paths or ()
     exists = np.fromiter(thread_map(os.path.lexists, paths, each=16), bool, len(images))
     if missing := [paths[row] for row in np.flatnonzero(~exists).tolist()]:
@@ -148,15 +153,15 @@ def pack_listed(folder: Path, groups: Iterable[list[str]]) -> ImageSet:
     return images.select(np.flatnonzero(exists))
 
 
-def require_training_images(dataset: Dataset, home: Path) -> Dataset:
+def require_training_images(dataset: Dataset, root: Path) -> Dataset:
     counts = np.bincount(dataset.train.labels, minlength=len(dataset.class_names))
     if untrained := [dataset.class_names[label] for label in np.flatnonzero(counts == 0)]:
-        raise UserError(f"{home} has no training image of {name_list(untrained)}. Unpack the dataset again.")
+        raise UserError(f"{root} has no training image of {name_list(untrained)}. Unpack the dataset again.")
     return dataset
 
 
 def list_classes(split: Path, folders: Sequence[str | None]) -> Iterator[list[str]]:
-    """For each class folder, its images' names relative to `split`. None stands for an absent class."""
+    """Yield each class folder's image paths, relative to `split`. None stands for an absent class."""
     skipped: list[str] = []
 
     def list_class(name: str | None) -> list[str]:
@@ -177,7 +182,7 @@ def list_classes(split: Path, folders: Sequence[str | None]) -> Iterator[list[st
 
 
 def index_class_folders(split: Path, class_names: Sequence[str]) -> ImageSet:
-    """The images of `split/<name>/`, labelled by the name's place in `class_names`.
+    """Index the images of `split/<name>/`, labelled by the name's position in `class_names`.
 
     A class may be absent from the split; a class folder without images is an error.
     """
@@ -191,9 +196,8 @@ def index_class_folders(split: Path, class_names: Sequence[str]) -> ImageSet:
     return pack_groups(split, list_classes(split, folders))
 
 
-def refuse_unknown_classes(split: Path, class_names: Sequence[str]) -> None:
-    unknown = sorted(set(class_folders(split)) - set(class_names))
-    if unknown:
+def refuse_unknown_classes(split: Path, found: Iterable[str], class_names: Sequence[str]) -> None:
+    if unknown := sorted(set(found) - set(class_names)):
         raise UserError(
             f"{split} has classes that the training images lack: {name_list(unknown)}. "
             "Give each class the same folder name in both splits."

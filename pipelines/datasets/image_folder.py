@@ -1,4 +1,4 @@
-"""A user's own images: a folder for each class, with or without a test split."""
+"""A user's images: a folder for each class, with or without a test split."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,13 @@ import numpy as np
 
 from cpns.configs.datasets import LIST_SUFFIXES
 from cpns.configs.errors import UserError
-from cpns.pipelines.datasets.folders import class_folders, list_classes, loose_images, pack_groups
+from cpns.pipelines.datasets.folders import (
+    class_folders,
+    list_classes,
+    loose_images,
+    pack_groups,
+    refuse_unknown_classes,
+)
 from cpns.pipelines.datasets.layout import find_dataset_root, find_splits, holdout_mask
 from cpns.pipelines.datasets.lists import list_in, load_list
 from cpns.pipelines.datasets.public import public_reader
@@ -19,7 +25,7 @@ log = logging.getLogger("cpns")
 
 
 def load_folder(root: Path, min_classes: int = 2, resuming: bool = False, hold_out: bool = True) -> Dataset:
-    """`root/<class>/`, `root/train/<class>/` with or without `root/val` or `root/test`, or a list.
+    """Load `root/<class>/`, `root/train/<class>/` with or without `root/val` or `root/test`, or a list.
 
     Without `hold_out`, images that have no test split are all both training and test images.
     """
@@ -33,10 +39,8 @@ def load_folder(root: Path, min_classes: int = 2, resuming: bool = False, hold_o
     if not (listed := list_in(root)):
         return _load_tree(root, min_classes, resuming, hold_out)
     with suppress(UserError):  # class folders come first, as in the first release
-        if (
-            len(class_folders(root)) >= min_classes
-            and find_dataset_root(root, min_classes == 1, resuming) == root
-        ):
+        has_classes = len(class_folders(root)) >= min_classes
+        if has_classes and find_dataset_root(root, min_classes == 1, resuming) == root:
             dataset = _load_tree(root, min_classes, resuming, hold_out)
             log.warning("Using the folders in %s, and not its lists. For those, name %s.", root, listed)
             return dataset
@@ -44,11 +48,11 @@ def load_folder(root: Path, min_classes: int = 2, resuming: bool = False, hold_o
 
 
 def _load_tree(root: Path, min_classes: int, resuming: bool, hold_out: bool) -> Dataset:
-    home = find_dataset_root(root, adding=min_classes == 1 and hold_out, settled=resuming)
-    if reader := public_reader(home):
-        log.info("Using the split that the text files in %s give.", home)
-        return reader(home)
-    train_folder, test_folder = find_splits(home)
+    root = find_dataset_root(root, adding=min_classes == 1 and hold_out, resuming=resuming)
+    if reader := public_reader(root):
+        log.info("Using the split that the text files in %s give.", root)
+        return reader(root)
+    train_folder, test_folder = find_splits(root)
     folder_of = _classes(train_folder)
     names = sorted(folder_of)
     if len(names) < min_classes:
@@ -76,7 +80,7 @@ def _load_tree(root: Path, min_classes: int, resuming: bool, hold_out: bool) -> 
 
 
 def _classes(split: Path) -> dict[str, str]:
-    """The folder in `split` of each class name."""
+    """Map each normalised class name to its folder in `split`."""
     if loose := loose_images(split):
         raise UserError(
             f"{split} holds images outside any class folder: {name_list(loose)}. "
@@ -96,16 +100,12 @@ def _classes(split: Path) -> dict[str, str]:
 
 def _match_classes(test_folder: Path, names: list[str]) -> list[str | None]:
     folder_of = _classes(test_folder)
-    if unknown := sorted(folder_of.keys() - set(names)):
-        raise UserError(
-            f"{test_folder} has classes that the training images lack: {name_list(unknown)}. "
-            "Give each class the same folder name in both splits."
-        )
+    refuse_unknown_classes(test_folder, folder_of, names)
     return [folder_of.get(name) for name in names]
 
 
 def _list(split: Path, folders: Sequence[str | None]) -> Iterator[list[str]]:
-    """In an order that a copy between macOS and Linux does not change."""
+    """List each class's images, in an order that a copy between macOS and Linux does not change."""
     return (sorted(group, key=nfc) for group in list_classes(split, folders))
 
 

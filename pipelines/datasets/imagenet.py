@@ -33,14 +33,14 @@ def load_imagenet100(root: Path) -> Dataset:
 
 def load_imagenet(root: Path, classes: int = 1000) -> Dataset:
     """Index ImageNet. Each split is read from its folder if it is unpacked, and else from its archive."""
-    home = next((path for path in (root, root / _KAGGLE_IMAGES) if (path / "train").is_dir()), root)
-    kaggle_top = [home.parents[2]] if home.match(str(_KAGGLE_IMAGES)) else []
-    train = _find_split(home / "train", root, lambda folder: len(class_folders(folder)) in (1000, classes))
-    val = _find_split(home / "val", root, lambda folder: bool(class_folders(folder) or loose_images(folder)))
+    base = next((path for path in (root, root / _KAGGLE_IMAGES) if (path / "train").is_dir()), root)
+    kaggle_top = [base.parents[2]] if base.match(str(_KAGGLE_IMAGES)) else []
+    train = _find_split(base / "train", root, lambda folder: len(class_folders(folder)) in (1000, classes))
+    val = _find_split(base / "val", root, lambda folder: bool(class_folders(folder) or loose_images(folder)))
     # The small split first, so that its faults show before a million files are listed.
     flat_val = None
     if val.is_file() or not class_folders(val):
-        flat_val = _list_flat_val(val, [home, home / "val", *kaggle_top])
+        flat_val = _list_flat_val(val, [base, base / "val", *kaggle_top])
     members, rows = list_archive(train) if train.is_file() else (None, {})
     wnids = class_folders(train) if members is None else list(rows)
     names = _choose_classes(train, wnids, classes)
@@ -48,7 +48,7 @@ def load_imagenet(root: Path, classes: int = 1000) -> Dataset:
         test = label_flat_val(*flat_val, wnids, names)
     else:
         if len(wnids) == 1000:
-            refuse_unknown_classes(val, wnids)
+            refuse_unknown_classes(val, class_folders(val), wnids)
         test = index_class_folders(val, names)
     if members is None:
         return Dataset(names, index_class_folders(train, names), test)
@@ -58,7 +58,7 @@ def load_imagenet(root: Path, classes: int = 1000) -> Dataset:
 
 
 def _find_split(folder: Path, root: Path, is_unpacked: Callable[[Path], bool]) -> Path:
-    """Return the split's folder or its archive. Unpacking that was given up does not hide the archive."""
+    """Return the split's folder, or its archive if the folder is absent or only partly unpacked."""
     name = f"ILSVRC2012_img_{folder.name}.tar"
     archive = next((place / name for place in (root, folder) if (place / name).is_file()), None)
     if archive and not (folder.is_dir() and is_unpacked(folder)):
@@ -81,6 +81,7 @@ def _list_flat_val(val: Path, places: list[Path]) -> tuple[PackedPaths, Path]:
 
 
 def _choose_classes(train: Path, wnids: list[str], classes: int) -> list[str]:
+    """Return the wnids of the benchmark's classes, and raise a UserError if `wnids` are others."""
     if len(wnids) == 1000:
         return sorted(wnids[rank] for rank in np.random.RandomState(1993).permutation(1000)[:classes])
     if not len(wnids) == classes == 100:

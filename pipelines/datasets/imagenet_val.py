@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cpns.configs.errors import UserError
 from cpns.pipelines.datasets.folders import select_groups
-from cpns.pipelines.datasets.label_files import read_lines, read_pairs
+from cpns.pipelines.datasets.label_files import read_lines, read_mapping
 from cpns.pipelines.index import ImageSet, PackedPaths, name_list
 
 _DEVKIT = "ILSVRC2012_devkit_t12"
@@ -59,7 +59,7 @@ def find_labels(val: Path, places: Sequence[Path]) -> Path:
 
 
 def _read_devkit(source: Path) -> dict[str, str]:
-    """The devkit numbers the classes in an order of its own, which meta.mat translates to wnids."""
+    """Return each image's wnid from the devkit, whose meta.mat translates its class numbers."""
     from scipy.io import loadmat
     from scipy.io.matlab import MatReadError
 
@@ -84,8 +84,11 @@ def _read_member(archive: Path, name: str) -> bytes:
 
 
 def _read_list(path: Path, wnids: list[str]) -> dict[str, str]:
-    """A label is a wnid (in Kaggle's file, followed by boxes) or a place among the 1,000 sorted wnids."""
-    labels = {_stem(file): rest for file, rest in read_pairs(path, "<file> <label>").items()}
+    """Return each image's wnid from a list.
+
+    A label is a wnid (in Kaggle's file, followed by boxes) or a position among the 1,000 sorted wnids.
+    """
+    labels = {_stem(file): rest for file, rest in read_mapping(path, "<file> <label>").items()}
     # The first image is a sea snake: 65 among the sorted wnids, and 490 to the devkit, which counts from 1.
     if labels.get("ILSVRC2012_val_00000001") in ("489", "490") or "1000" in labels.values():
         raise UserError(

@@ -1,9 +1,10 @@
-"""Where in a user's folder the classes lie: below which wrappers, and in which splits."""
+"""Finding the classes in a user's folder: below which wrapper folders they lie, and in which splits."""
 
 import hashlib
 import logging
 import os
 import re
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -22,27 +23,28 @@ _RARER_TEST_NAMES = ("eval", "evaluation", "dev", "holdout")
 _IMAGE_FOLDERS = ("images", "jpegimages", "imgs", "img")
 
 
-def find_dataset_root(root: Path, adding: bool, settled: bool) -> Path:
-    """The folder that holds the classes or the splits, or is a public dataset's own.
+def find_dataset_root(root: Path, adding: bool, resuming: bool) -> Path:
+    """Descend through wrapper folders to the one that holds the classes, splits or a public dataset.
 
-    In `cpns add` a lone folder can be a class, and is one if the run has `settled` that already.
+    When `adding` to a run, a lone folder can also be one class. It is one if that run is `resuming`.
     """
     while not public_reader(root) and (inner := _wrapped(root)):
         if adding and not public_reader(inner) and not _named(class_folders(inner), TRAIN_NAMES):
             parts = class_folders(inner)
-            if settled or (len(parts) == 1 and parts[0].lower() in _IMAGE_FOLDERS):
+            if resuming or (len(parts) == 1 and parts[0].lower() in _IMAGE_FOLDERS):
                 break
             if inner.name.lower() not in (*_IMAGE_FOLDERS, *TRAIN_NAMES, root.name.lower()):
                 raise UserError(
                     f"{inner} could be one class, or hold the classes {name_list(parts)}. For those classes, "
                     f"name {inner} itself. For one class, put an image directly in it."
                 )
-        log.info("Looking for the classes in %s.", root := inner)
+        root = inner
+        log.info("Looking for the classes in %s.", root)
     return root
 
 
 def _wrapped(root: Path) -> Path | None:
-    """The one folder in `root` that has images, if all of them lie in further folders."""
+    """Return the only folder in `root` that has images, if all of them lie in its subfolders."""
     folders = class_folders(root)
     named = [name for name in folders if name.lower() in _IMAGE_FOLDERS]
     if len(named) == 1 and not any(image_files(root / name) for name in folders if name not in named):
@@ -54,21 +56,13 @@ def _wrapped(root: Path) -> Path | None:
 
 
 def find_splits(root: Path) -> tuple[Path, Path | None]:
-    """The folders that hold the training classes and the test classes. `train` can also be a vehicle."""
+    """Return the folders of the training and the test classes. A folder `train` may also be a class."""
     folders = class_folders(root)
-    # Under a name such as `seg_train` or `Test Set`, a split must prove itself by its classes.
-    candidates = (
-        (_undoubled(root / train), _undoubled(root / test))
-        for train in _named(folders, TRAIN_NAMES)
-        for test in _named(folders, TEST_NAMES + _RARER_TEST_NAMES)
-        if test != train
-    )
-    proven = (pair for pair in candidates if set() < _subfolders(pair[1]) <= _subfolders(pair[0]))
     trains, tests = (
         [folder for name in names for folder in folders if folder.lower() == name]
         for names in (TRAIN_NAMES, TEST_NAMES)
     )
-    if not (trains and tests) and (pair := next(proven, None)):
+    if not (trains and tests) and (pair := _loosely_named_splits(root, folders)):
         log.info("Training on %s, and testing on %s.", *pair)
         return pair
     if not trains:
@@ -90,10 +84,20 @@ def find_splits(root: Path) -> tuple[Path, Path | None]:
     return train, None
 
 
-def holdout_mask(names: list[str]) -> NDArray[np.bool_]:
-    """Which of a class's images are held out where there is no test split: those with the lowest hashes.
+def _loosely_named_splits(root: Path, folders: list[str]) -> tuple[Path, Path] | None:
+    """Find splits with names such as `seg_train` and `Test Set`. They count only if their classes match."""
+    for train, test in product(_named(folders, TRAIN_NAMES), _named(folders, TEST_NAMES + _RARER_TEST_NAMES)):
+        if test != train:
+            pair = _undoubled(root / train), _undoubled(root / test)
+            if (tested := _subfolders(pair[1])) and tested <= _subfolders(pair[0]):
+                return pair
+    return None
 
-    Nothing else enters, so a class is split alike whichever classes come with it, and wherever it lies.
+
+def holdout_mask(names: list[str]) -> NDArray[np.bool_]:
+    """Mark the fifth of a class's images that is held out for testing: the lowest hashes of their names.
+
+    Only the names count, so a class is split alike whichever classes come with it, and wherever it lies.
     """
     digests = [hashlib.sha256(os.fsencode(nfc(name))).digest() for name in names]
     held, count = np.zeros(len(names), dtype=bool), min(max(1, round(len(names) / 5)), len(names) - 1)
@@ -107,7 +111,7 @@ def _named(folders: list[str], words: tuple[str, ...]) -> list[str]:
 
 
 def _undoubled(folder: Path) -> Path:
-    """An archive that is unpacked into a folder of its own name gives `train/train`."""
+    """Return `train/train` for `train`, if an archive was unpacked into a folder of the same name."""
     return folder / folder.name if _wrapped(folder) == folder / folder.name else folder
 
 
@@ -116,7 +120,7 @@ def _subfolders(folder: Path) -> set[str]:
 
 
 def _warn_of_alike(root: Path, folders: list[str]) -> None:
-    """They may be splits or folds under names of the user's own."""
+    """Warn if all class folders have the same subfolders, since they may really be splits or folds."""
     first = _subfolders(root / folders[0]) if len(folders) > 1 else set()
     if len(first) > 1 and all(_subfolders(root / name) == first for name in folders[1:]):
         log.warning(

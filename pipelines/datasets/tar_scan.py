@@ -9,18 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cpns.configs.errors import UserError
-from cpns.pipelines.datasets.image_names import is_hidden, is_image
+from cpns.pipelines.decode import is_hidden, is_image
 from cpns.pipelines.progress import ProgressReporter
 from cpns.pipelines.reading import thread_map
 
-_MOST_PADDING = 2**20  # bytes of zeros after the last member; tar writes up to 10 KB unless told otherwise
+_MAX_PADDING = 2**20  # bytes of zeros after the last member; tar writes up to 10 KB unless told otherwise
 _BUFFER = 2 * tarfile.BLOCKSIZE  # the default is the file system's block, which can be megabytes
 
 Extent = tuple[int, int]  # an offset in the outer archive, and a size
 
 
 class TarIndex(NamedTuple):
-    """An inner `<folder>.tar` counts as a folder. Images come by folder, then by name, as in a tree."""
+    """Where an archive's images lie, sorted by folder and name. An inner `<folder>.tar` is a folder."""
 
     folders: NDArray[np.str_]  # [F], sorted
     counts: NDArray[np.int64]  # [F + 1]: the images of each folder, then those of the outer archive itself
@@ -99,14 +99,14 @@ def _add_member(members: dict[str, Extent], member: tarfile.TarInfo, shown_as: s
 
 
 def _require_end_marker(file: IO[bytes], offset: int, end: int, shown_as: str) -> None:
-    """A whole tar closes with a few blocks of zeros. tarfile also stops, silently, at any bad header.
+    """Raise unless the tar closes with a few blocks of zeros. tarfile stops silently at a bad header.
 
     A downloader that reserves the whole file first leaves a long run of zeros where it has not been yet.
     """
     if end - offset < tarfile.BLOCKSIZE:
         raise _incomplete(shown_as, "is cut short: its closing blocks are missing")
     file.seek(offset)
-    if end - offset > _MOST_PADDING or file.read(end - offset).strip(b"\0"):
+    if end - offset > _MAX_PADDING or file.read(end - offset).strip(b"\0"):
         raise _incomplete(shown_as, f"is damaged or incomplete: there is no header at byte {offset:,}")
 
 

@@ -15,6 +15,8 @@ Batches = Generator[Tensor, None, None]
 
 
 class Loader(ABC):
+    """Turns requests for images and views into batches on the device."""
+
     def __init__(self, policy: Policy, device: torch.device, max_batch: int) -> None:
         self.policy = policy
         self.device = device
@@ -22,7 +24,7 @@ class Loader(ABC):
         self._open_iterators: WeakSet[Batches] = WeakSet()
 
     def batches(self, images: ImageSet, requests: Iterable[Request]) -> Batches:
-        """One float32 [views * b, 3, size, size] channels-last tensor on the device for each request.
+        """Yield a float32 [views * b, 3, size, size] channels-last tensor on the device for each request.
 
         Row i + b is the second view of row i. The caller owns the tensors, may close the iterator early
         and may hold several iterators at once. `requests` is read lazily, a few batches ahead.
@@ -34,7 +36,7 @@ class Loader(ABC):
     @abstractmethod
     def _batches(self, images: ImageSet, requests: Iterable[Request]) -> Batches: ...
 
-    def check(self, images: ImageSet) -> None:  # noqa: B027  (only a loader with a decoder of its own needs one)
+    def check(self, images: ImageSet) -> None:  # noqa: B027  (only for a loader that does not decode with Pillow)
         """Raise a UserError if this machine would not make the reference's views of `images`."""
 
     def close(self) -> None:

@@ -18,13 +18,13 @@ from cpns.pipelines.sampler import Request
 _IMAGES = 8
 # The limit on a view's mean absolute error, in 8-bit levels. Decoders and resampling round differently,
 # whereas a wrong crop, colour order or buffer costs tens of levels.
-_MOST_LEVELS = 4.0
+_MAX_LEVELS = 4.0
 # These can turn a difference of one level into dozens.
 _AMPLIFIERS = (Op.EQUALIZE, Op.AUTOCONTRAST, Op.SOLARIZE, Op.POSTERIZE)
 
 
 def _steady_seeds(policy: Policy, count: int) -> NDArray[np.uint64]:
-    """Seeds of views whose parameters leave a rounding difference small."""
+    """Return seeds of views whose operations do not amplify a rounding difference."""
     seeds = np.arange(32 * count, dtype=np.uint64)
     amplified = np.isin(draw_params(policy, seeds).ops, _AMPLIFIERS).any(axis=1)
     return seeds[~amplified][:count]
@@ -43,7 +43,7 @@ def check_loader(loader: Loader, policy: Policy, images: ImageSet) -> None:
             views = batch.cpu().permute(0, 2, 3, 1)
             levels = (views * torch.tensor(policy.std) + torch.tensor(policy.mean)) * 255
             worst = (levels - render(images, request, policy)).abs().mean(dim=(1, 2, 3)).max()
-            if not worst <= _MOST_LEVELS:  # NaN fails too
+            if not worst <= _MAX_LEVELS:  # NaN fails too
                 raise UserError(
                     f"On this machine one of the loader's {kind} views differs from Pillow's by "
                     f"{worst:.1f} of 255 levels on average.\nSet data.loader=torchvision."

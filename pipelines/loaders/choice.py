@@ -30,8 +30,8 @@ def _require_usable(name: str, policy: Policy) -> None:
         raise UserError(f"data.loader={name} names no loader. Choose auto, resident, dali or torchvision.")
     if name == "resident" and policy.crop != "pad":
         raise UserError(
-            "data.loader=resident keeps small images of one size on the device, and cannot make this "
-            "recipe's resized crops. Set data.loader to auto, dali or torchvision."
+            "data.loader=resident keeps small images of one size on the device, and cannot make "
+            "resized crops. Set data.loader to auto, dali or torchvision."
         )
     if name != "torchvision" and policy.size > MAX_SIDE:
         raise UserError(f"data.loader={name} makes views of up to {MAX_SIDE:,} pixels. Set data.loader=auto.")
@@ -43,7 +43,7 @@ def _require_usable(name: str, policy: Policy) -> None:
 
 
 def choose_loader(name: str, policy: Policy, images: ImageSet, device: torch.device) -> tuple[str, str]:
-    """The loader that `name` stands for on this machine, and the reason, for the log."""
+    """Return the loader that `name` stands for on this machine, and the reason, for the log."""
     if policy.crop == "pad" and images.pixels is not None and not images.fit:
         require_size(images, 0, images.pixels.shape[1:3], policy.size)
     if name != "auto":
@@ -69,10 +69,8 @@ def choose_loader(name: str, policy: Policy, images: ImageSet, device: torch.dev
 def open_loader(
     name: str, policy: Policy, device: torch.device, *, max_batch: int, workers: int, backend: str = "auto"
 ) -> Loader:
-    """The loader that `choose_loader` named. `max_batch` bounds a request's ids; `backend` is `augment`'s."""
+    """Build the loader that `choose_loader` named, for requests of up to `max_batch` images."""
     _require_usable(name, policy)
-    if workers < 0:
-        raise UserError(f"data.workers is {workers}. It must be 0 or more.")
     device = torch.device(device)
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())

@@ -1,4 +1,4 @@
-"""What the DALI graph is fed for one request: encoded images, and the region of each view."""
+"""The inputs of the DALI graph for one request: encoded images, and the region of each view."""
 
 import io
 from typing import NamedTuple
@@ -27,7 +27,7 @@ _ADOBE = 0xEE
 
 
 def plain_jpeg_shape(encoded: bytes) -> tuple[int, int] | None:
-    """The height and width of a complete 8-bit grey or YCbCr JPEG; None for any other file.
+    """Return the height and width of a complete 8-bit grey or YCbCr JPEG, and None for any other file.
 
     Only on those files do DALI's decoders and Pillow agree. Reading the header here holds the GIL, which
     the training loop needs, for a fraction of the time that `Image.open` would.
@@ -64,6 +64,7 @@ class Sample(NamedTuple):
 
 
 def read_sample(images: ImageSet, request: Request, column: int, policy: Policy, trust_jpegs: bool) -> Sample:
+    """Read one image of a request. Pillow decodes and crops it if DALI might decode it differently."""
     row = int(request.ids[column])
     if images.paths is None:
         return _cropped(load_picture(images, row), images, request, column, policy)
@@ -93,7 +94,7 @@ def _cropped(picture: Image.Image, images: ImageSet, request: Request, column: i
 
 
 def make_feed(samples: list[Sample], request: Request, policy: Policy) -> Feed:
-    """The graph's inputs by name. A view is a window, resized, of a box cut from the image.
+    """Return the graph's inputs by name. A view is a window, resized, of a box cut from the image.
 
     Training cuts a box and takes all of it, so that the filter sees nothing outside it, as in torchvision.
     Evaluation takes a window of the whole image, which equals resizing first and cropping afterwards.

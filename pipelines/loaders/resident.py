@@ -44,9 +44,8 @@ def _all_pixels(images: ImageSet, size: int) -> NDArray[np.uint8]:
         require_size(images, 0, images.pixels.shape[1:3], size)
         return np.ascontiguousarray(images.pixels)
     pixels = np.empty((len(images), size, size, 3), np.uint8)
-    for row, encoded in enumerate(
-        thread_map(read_file, images.paths, each=16) if images.paths else [None] * len(images)
-    ):
+    files = thread_map(read_file, images.paths, each=16) if images.paths else [None] * len(images)
+    for row, encoded in enumerate(files):
         picture = np.asarray(load_picture(images, row, encoded))
         require_size(images, row, picture.shape[:2], size)
         pixels[row] = picture

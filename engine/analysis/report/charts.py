@@ -27,14 +27,33 @@ def wrap(text: str, width: int = 120) -> str:
     return textwrap.fill(printable(text), width)
 
 
-def _look(row: Row) -> tuple[str, str]:
-    """Its colour and its marker, in every figure. No two of a hundred rows have both alike."""
+def _style(row: Row) -> tuple[str, str]:
+    """Return a row's colour and marker, the same in every figure and unique among a hundred rows."""
     lap, colour = divmod(row.number - 1, 10)
     return f"C{colour}", _MARKERS[(lap + colour) % len(_MARKERS)]
 
 
+def _legend(rows: Sequence[Row], width: int) -> tuple[list[str], int]:
+    """Return the rows' wrapped labels, and how many lines they take together."""
+    labels = [wrap(row.title, width) for row in rows]
+    return labels, sum(label.count("\n") + 1 for label in labels)
+
+
+def _draw_row(axes: Axes, row: Row, label: str, points: list[tuple[float, float]]) -> None:
+    """Draw the mean of a row's points, with its deviation and its number."""
+    (x, y), deviation = mean_and_deviation(points)
+    colour, marker = _style(row)
+    if deviation is not None:
+        axes.errorbar(x, y, deviation[1], deviation[0], color=colour, alpha=0.4, lw=1)
+    axes.plot(x, y, marker, color=colour, markersize=7, label=label, zorder=3)
+    axes.annotate(str(row.number), (x, y), (6, 3), textcoords="offset points", fontsize=8)
+
+
 def accuracy_curves(rows: Sequence[Row]) -> Iterator[Figure]:
-    """Rows of one dataset and split share a figure, a few at a time, each time beside the first of them."""
+    """Draw accuracy by task for each dataset and split. Many rows take several figures.
+
+    Each of those repeats the first row, as the reference.
+    """
 
     def benchmark(row: Row) -> list[Any]:
         keys = ("data.dataset", "data.validation", "scenario.base", "scenario.increment")
@@ -47,14 +66,13 @@ def accuracy_curves(rows: Sequence[Row]) -> Iterator[Figure]:
 
 
 def _curves(rows: Sequence[Row]) -> Figure:
-    labels = [wrap(row.title, 75) for row in rows]
-    lines = sum(label.count("\n") + 1 for label in labels)
+    labels, lines = _legend(rows, 75)
     figure = Figure((WIDTH, 3.7 + 0.1 * lines))
     panels = figure.subplots(1, min(2, len(rows)), squeeze=False)[0]
     reference = dict(zip(rows[0].first.classes_seen, _accuracy(rows[0])[0], strict=True))
     for row, label in zip(rows, labels, strict=True):
         seen, (mean, deviation) = row.first.classes_seen, _accuracy(row)
-        colour, marker = _look(row)
+        colour, marker = _style(row)
         offsets = [np.zeros(len(seen)), np.array([reference.get(classes, np.nan) for classes in seen])]
         for axes, offset in zip(panels, offsets, strict=False):
             line, style = mean - offset, "-" if row.finished else ":"
@@ -76,19 +94,12 @@ def _accuracy(row: Row) -> Spread:
 
 
 def accuracy_against_time(rows: Sequence[Row]) -> Figure:
-    """Points carry their row's number, since twenty colours cannot be told apart."""
-    labels = [wrap(row.title, 60) for row in rows]
-    lines = sum(label.count("\n") + 1 for label in labels)
+    """Draw Avg against training time. Points are numbered, since twenty colours cannot be told apart."""
+    labels, lines = _legend(rows, 60)
     figure = Figure((WIDTH, max(3.8, 0.6 + 0.2 * lines)))
     axes = figure.subplots()
     for row, label in zip(rows, labels, strict=True):
-        points = [(run.results["seconds"] / 60, run.results["avg"]) for run in row.runs]
-        (minutes, avg), deviation = mean_and_deviation(points)
-        colour, marker = _look(row)
-        if deviation is not None:
-            axes.errorbar(minutes, avg, deviation[1], deviation[0], color=colour, alpha=0.4, lw=1)
-        axes.plot(minutes, avg, marker, color=colour, markersize=6, label=label)
-        axes.annotate(str(row.number), (minutes, avg), (4, 3), textcoords="offset points", fontsize=8)
+        _draw_row(axes, row, label, [(run.results["seconds"] / 60, run.results["avg"]) for run in row.runs])
     hardware = dict.fromkeys(run.hardware for row in rows for run in row.runs)
     where = next(iter(hardware)) if len(hardware) == 1 else "Mixed hardware: the times cannot be compared"
     axes.set(xlabel="Training time (minutes)", ylabel="Avg (%)", title=where)
@@ -105,18 +116,12 @@ def accuracy_against_arithmetic(rows: Sequence[Row]) -> Iterator[Figure]:
 
 
 def _arithmetic(rows: Sequence[Row], peers: Sequence[Peer]) -> Figure:
-    labels = [wrap(row.title, 75) for row in rows]
-    figure = Figure((WIDTH, 3.9 + 0.1 * sum(label.count("\n") + 1 for label in labels)))
+    labels, lines = _legend(rows, 75)
+    figure = Figure((WIDTH, 3.9 + 0.1 * lines))
     panels = figure.subplots(1, 2, sharex=True)
     for axes, field in zip(panels, ("avg", "last"), strict=True):
         for row, label in zip(rows, labels, strict=True):
-            points = [(run.results["pflop"], run.results[field]) for run in row.runs]
-            (pflop, accuracy), deviation = mean_and_deviation(points)
-            colour, marker = _look(row)
-            if deviation is not None:
-                axes.errorbar(pflop, accuracy, deviation[1], color=colour, alpha=0.4, lw=1)
-            axes.plot(pflop, accuracy, marker, color=colour, markersize=7, label=label, zorder=3)
-            axes.annotate(str(row.number), (pflop, accuracy), (6, 3), textcoords="offset points", fontsize=8)
+            _draw_row(axes, row, label, [(run.results["pflop"], run.results[field]) for run in row.runs])
         _draw_peers(axes, [peer for peer in peers if field in peer.figures], field)
         axes.set(xscale="log", xlabel="Arithmetic of the whole run (PFLOP)", ylabel=f"{field.title()} (%)")
         axes.margins(0.18, 0.1)
@@ -126,10 +131,9 @@ def _arithmetic(rows: Sequence[Row], peers: Sequence[Peer]) -> Figure:
     panels[0].xaxis.set_major_formatter("{x:g}")
     panels[0].xaxis.set_minor_formatter(NullFormatter())
     first = rows[0].first
-    tasks = f"{len(first.classes_seen)} task{'s' * (len(first.classes_seen) > 1)}"
     pretraining = "; pretraining is not counted" if first.settings["model.pretrained"] else ""
     figure.suptitle(
-        f"{printable(first.dataset)}, {tasks}, {first.results['evaluated_on']} images{pretraining}"
+        f"{printable(first.dataset)}, {first.length}, {first.results['evaluated_on']} images{pretraining}"
     )
     figure.legend(*panels[1].get_legend_handles_labels(), loc="outside lower center", ncols=2, fontsize=8)
     return figure
@@ -150,26 +154,26 @@ def _draw_peers(axes: Axes, peers: Sequence[Peer], field: str) -> None:
 
 
 def sweep_chart(sweep: Sweep) -> Figure:
-    """The values are spaced evenly: a sweep is often geometric, yet includes 0."""
+    """Draw Avg and Last over a sweep. Values are evenly spaced, as it may be geometric and include 0."""
     figure = Figure((WIDTH / 2, 3))
     ticks = [printable(shorten(value, 16)) for value in sweep.values]
-    crowded = len(ticks) * max(map(len, ticks)) > 24
+    rotation = 40 if len(ticks) * max(map(len, ticks)) > 24 else 0
     for axes, field in zip(figure.subplots(1, 2), ("avg", "last"), strict=True):
         spreads = [mean_and_deviation([run.results[field] for run in row.runs]) for row in sweep.rows]
         errors = [np.nan if deviation is None else deviation for _, deviation in spreads]
         if sweep.is_numeric:
             axes.plot([mean for mean, _ in spreads], color="0.7")
         for place, (row, (mean, _), error) in enumerate(zip(sweep.rows, spreads, errors, strict=True)):
-            colour, marker = _look(row)
+            colour, marker = _style(row)
             axes.errorbar(place, mean, error, color=colour, marker=marker, capsize=3)
-        axes.set_xticks(range(len(ticks)), ticks, rotation=40 * crowded, ha="right" if crowded else "center")
+        axes.set_xticks(range(len(ticks)), ticks, rotation=rotation, ha="right" if rotation else "center")
         axes.set(xlabel=sweep.setting, ylabel=f"{field.title()} (%)", xlim=(-0.4, len(ticks) - 0.6))
     figure.suptitle(wrap(f"{method_title(sweep.rows[0].first)} ({row_numbers(sweep.rows)})", 60))
     return figure
 
 
 def task_matrices(row: Row) -> Figure:
-    """The accuracy on each task over time and, where the runs store it, the final confusion between tasks."""
+    """Draw the accuracy on each task over time and, if it is stored, the final confusion between tasks."""
     tasks = len(row.first.classes_seen)
     squares = [
         [scores + [np.nan] * (tasks - len(scores)) for scores in run.results["matrix"]] for run in row.runs

@@ -1,4 +1,4 @@
-"""Names for recipes: the method, and the settings that set it apart from the others in a report."""
+"""Labels for a report's rows: the method, and the settings that set it apart from the other rows."""
 
 import re
 from collections import Counter
@@ -10,19 +10,8 @@ from cpns.engine.analysis.report.published import default_settings
 from cpns.engine.analysis.report.runs import Run
 
 _SPELLINGS = (
-    *(
-        "DER",
-        "FOSTER",
-        "TagFex",
-        "TagFex-P",
-        "LwF",
-        "LwF-replay",
-        "iCaRL",
-        "BiC",
-        "LUCIR",
-        "Finetune",
-        "Joint",
-    ),
+    *("DER", "FOSTER", "TagFex", "TagFex-P", "LwF", "LwF-replay", "iCaRL", "BiC", "LUCIR"),
+    *("Finetune", "Joint"),
     *("SimpleCIL", "NCM", "Ridge", "RanPAC", "CPNS", "CafeBoost", "GeoDL", "CwD", "CSCCT"),
 )
 _TITLES = {title.lower().replace("-", "_"): title for title in _SPELLINGS}
@@ -37,7 +26,7 @@ def title(name: str) -> str:
 
 
 def method_title(run: Run) -> str:
-    """A user's own method or plug-in goes by the name of its class."""
+    """Name a run's method and plug-in. A custom one goes by the name of its class."""
     parts = [
         (run.settings[f"{part}.name"], run.settings[f"{part}._target_"]) for part in ("method", "plugin")
     ]
@@ -46,7 +35,7 @@ def method_title(run: Run) -> str:
 
 
 def show(value: Any) -> str:
-    """A value as it is written on the command line."""
+    """Format a value as it is written on the command line."""
     if isinstance(value, list):
         return f"[{','.join(map(show, value))}]"
     if isinstance(value, float):
@@ -55,7 +44,7 @@ def show(value: Any) -> str:
 
 
 def differing_settings(runs: Sequence[Run]) -> dict[str, Counter[str]]:
-    """For each setting that differs among the runs that have it, how often each value occurs."""
+    """Count how often each value occurs, for each setting that differs among the runs that have it."""
     values: dict[str, Counter[str]] = {}
     for run in runs:
         for key, value in run.settings.items():
@@ -64,45 +53,41 @@ def differing_settings(runs: Sequence[Run]) -> dict[str, Counter[str]]:
     return {key: counts for key, counts in values.items() if len(counts) > 1}
 
 
-def label_recipes(runs: Sequence[Run]) -> list[str]:
-    """A label for each run, where each stands for one row: its `run.name`, or as little as tells it apart."""
+def label_rows(runs: Sequence[Run]) -> list[str]:
+    """Label each run, which stands for a row, by its `run.name` or else by what tells it apart."""
     labels, datasets = [], {run.dataset for run in runs}
     for run in runs:
-        rivals = [
-            other
-            for other in runs
-            if method_title(other) == method_title(run) and not other.results.get("name")
-        ]
-        parts = [method_title(run), *[run.dataset] * (len(datasets) > 1)]
-        rivals = [other for other in rivals if other.dataset == run.dataset]
+        kind = method_title(run), run.dataset
+        rivals = [o for o in runs if (method_title(o), o.dataset) == kind and not o.results.get("name")]
+        parts = kind if len(datasets) > 1 else kind[:1]
         labels.append(run.results.get("name") or ", ".join([*parts, *_departures(run, rivals)]))
     return labels
 
 
 def _departures(run: Run, rivals: Sequence[Run]) -> list[str]:
-    """A setting is named only if it sets the run apart from a rival that the ones before it did not."""
+    """List settings that set the run apart, each from a rival that the earlier ones did not."""
     differing = differing_settings(rivals)
     defaults = {key: show(value) for key, value in default_settings(run).items() if key != "data.dataset"}
-    own = {key: show(value) for key, value in run.settings.items() if key in differing}
-    keys = [key for key in own if own[key] != _unsaid(differing[key], defaults.get(key))]
+    shown = {key: show(value) for key, value in run.settings.items() if key in differing}
+    keys = [key for key in shown if shown[key] != _omitted_value(differing[key], defaults.get(key))]
     # A rare value says most about its row.
-    keys.sort(key=lambda key: (differing[key][own[key]], _rank(key)))
+    keys.sort(key=lambda key: (differing[key][shown[key]], _rank(key)))
     named = []
     for key in keys:
-        alike = [other for other in rivals if show(other.settings.get(key)) == own[key]]
+        alike = [other for other in rivals if show(other.settings.get(key)) == shown[key]]
         if len(alike) < len(rivals):
-            named.append(f"{_short(key)} = {shorten(own[key], _LONGEST_VALUE)}")
+            named.append(f"{_short(key)} = {shorten(shown[key], _LONGEST_VALUE)}")
         rivals = alike
     return named[:_SETTINGS_IN_A_LABEL]
 
 
 def _short(key: str) -> str:
-    """The title has named the method and the plug-in already."""
+    """Shorten a setting's name. The title has named the method and the plug-in already."""
     return _SYMBOLS.get(key) or re.sub(r"^(method|plugin|model)\.(options\.)?", "", key)
 
 
-def _unsaid(counts: Counter[str], default: str | None) -> str | None:
-    """The value that labels leave out: the method's default if a row has it, or else that of most rows."""
+def _omitted_value(counts: Counter[str], default: str | None) -> str | None:
+    """Return the value that labels omit: the default if a row has it, or else that of most rows."""
     if default in counts:
         return default
     value, count = counts.most_common(1)[0]
@@ -110,6 +95,5 @@ def _unsaid(counts: Counter[str], default: str | None) -> str | None:
 
 
 def _rank(key: str) -> int:
-    return next(
-        (rank for rank, start in enumerate(_MOST_TELLING) if key.startswith(start)), len(_MOST_TELLING)
-    )
+    ranks = (rank for rank, start in enumerate(_MOST_TELLING) if key.startswith(start))
+    return next(ranks, len(_MOST_TELLING))

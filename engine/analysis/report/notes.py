@@ -105,7 +105,7 @@ def _memory(run: Run) -> Facts:
 
 
 def _other_classes(rows: Sequence[Row]) -> Iterator[str]:
-    """Two folders of a user's images give the same recipe, and only the class names tell them apart."""
+    """Note rows with equal settings and different classes, as two folders of a user's images give."""
     for alike in group_by(rows, lambda row: (_benchmark(row.first), _tasks(row.first))):
         groups = group_by(alike, lambda row: row.first.results["classes"])
         if len(groups) > 1:

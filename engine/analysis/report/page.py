@@ -27,7 +27,7 @@ class Picture:
 
 
 def write_report(folders: Sequence[Path], out: Path, vector: str | None) -> list[str]:
-    """Returns its cautions."""
+    """Write the page with its tables and figures to `out`, and return its cautions."""
     output.require_extra("matplotlib", "jinja2")
 
     runs = read_runs(folders)
@@ -51,7 +51,7 @@ def write_report(folders: Sequence[Path], out: Path, vector: str | None) -> list
 
 
 def _draw(rows: Sequence[Row]) -> Iterator[tuple[str, str, str, "Figure"]]:
-    """The section, file name and caption of each figure, and the figure."""
+    """Yield each figure after its section, file name and caption."""
     from cpns.engine.analysis.report import charts, diagnostics
 
     for number, figure in enumerate(charts.accuracy_curves(rows), 1):

@@ -1,4 +1,4 @@
-"""Groups runs into the rows of a report: the seeds of one recipe."""
+"""Groups runs into the rows of a report. A row holds the seeds of one configuration."""
 
 import json
 from collections import Counter
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from cpns.engine.analysis.report.labels import label_recipes
+from cpns.engine.analysis.report.labels import label_rows
 from cpns.engine.analysis.report.runs import Run
 
 Item = TypeVar("Item")
@@ -24,7 +24,7 @@ class Row:
 
     @property
     def first(self) -> Run:
-        """The runs differ in seed, scores and perhaps hardware, so any of them can speak for the rest."""
+        """The run that stands for the row. The others differ only in seed, scores and perhaps hardware."""
         return self.runs[0]
 
     @property
@@ -36,19 +36,19 @@ class Row:
         return f"{self.number}. {self.label}"
 
     def spread(self, field: str, rule: str | None = None) -> Spread | None:
-        """A field of results.json over the seeds. None if one of them is too old to have it."""
+        """Return a result's mean and deviation over the seeds, or None if a run is too old to have it."""
         values = [(run.rules.get(rule, {}) if rule else run.results).get(field) for run in self.runs]
         return None if None in values else mean_and_deviation(values)
 
 
 def mean_and_deviation(values: Sequence[Any]) -> Spread:
-    """The sample deviation (over n − 1), which a single value does not have."""
+    """Return the mean and the sample standard deviation, which is None for a single value."""
     array = np.asarray(values, dtype=np.float64)
     return array.mean(0), array.std(0, ddof=1) if len(array) > 1 else None
 
 
 def group_by(items: Iterable[Item], key: Callable[[Item], Any]) -> list[list[Item]]:
-    """In order of first appearance. A key is anything that JSON can hold."""
+    """Group items by a key that JSON can hold, in order of first appearance."""
     groups: dict[str, list[Item]] = {}
     for item in items:
         groups.setdefault(json.dumps(key(item), sort_keys=True), []).append(item)
@@ -56,13 +56,13 @@ def group_by(items: Iterable[Item], key: Callable[[Item], Any]) -> list[list[Ite
 
 
 def make_rows(runs: Sequence[Run]) -> list[Row]:
-    """Finished rows come first. A run that has not ended a task yet is in no row."""
+    """Group runs into rows, the finished ones first. A run that has not ended a task yet is in none."""
     scored = sorted((run for run in runs if run.results), key=lambda run: not run.results["finished"])
     groups = [part for group in group_by(scored, _experiment) for part in _with_distinct_seeds(group)]
     firsts = [group[0] for group in groups]
     labels = [
-        label + "".join(f" ({mark})" for mark in _marks(run, firsts))
-        for label, run in zip(label_recipes(firsts), firsts, strict=True)
+        label + "".join(f" ({remark})" for remark in _remarks(run, firsts))
+        for label, run in zip(label_rows(firsts), firsts, strict=True)
     ]
     uses = Counter(labels)
     return [
@@ -72,7 +72,7 @@ def make_rows(runs: Sequence[Run]) -> list[Row]:
 
 
 def row_numbers(rows: Iterable[Row]) -> str:
-    """As in "rows 1-3, 5"."""
+    """Name rows by number, as in "rows 1-3, 5"."""
     spans: list[list[int]] = []
     for number in sorted({row.number for row in rows}):
         if spans and spans[-1][-1] == number - 1:
@@ -84,12 +84,12 @@ def row_numbers(rows: Iterable[Row]) -> str:
 
 
 def _experiment(run: Run) -> Any:
-    """The recipe names neither `scenario.max_tasks` nor the data's folder, but the classes show both."""
+    """Return what a row's runs share. The classes show `scenario.max_tasks` and the data's folder."""
     return run.settings | {"seed": None}, run.results["finished"], run.task_classes, run.results.get("name")
 
 
 def _with_distinct_seeds(runs: list[Run]) -> Iterator[list[Run]]:
-    """A repeated seed is no new sample, and would shrink the deviation. It is mostly another runtime."""
+    """Split runs that repeat a seed, mostly on another runtime. They would shrink the deviation."""
     repeats = len({run.seed for run in runs}) < len(runs)
     for alike in group_by(runs, lambda run: repeats and run.results["runtime"]):
         by_seed = group_by(sorted(alike, key=lambda run: run.seed), lambda run: run.seed)
@@ -97,18 +97,17 @@ def _with_distinct_seeds(runs: list[Run]) -> Iterator[list[Run]]:
             yield [attempts[attempt] for attempts in by_seed if attempt < len(attempts)]
 
 
-def _marks(run: Run, others: Sequence[Run]) -> Iterator[str]:
+def _remarks(run: Run, others: Sequence[Run]) -> Iterator[str]:
     tasks = len(run.classes_seen)
-    length = f"{tasks} task{'s' * (tasks > 1)}"
     if run.results.get("reconstructed"):
         yield "our reconstruction"
     if run.added_after:
         yield "added to an earlier run"
     if not run.results["finished"]:
-        yield f"unfinished: {length}"
+        yield f"unfinished: {run.length}"
     elif any(
         other.classes_seen[:tasks] == run.classes_seen != other.classes_seen
         for other in others
         if other.added_after == run.added_after
     ):
-        yield f"stopped after {length}"
+        yield f"stopped after {run.length}"

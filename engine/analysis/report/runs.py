@@ -36,12 +36,12 @@ class Run:
 
     @property
     def added_after(self) -> int:
-        """The tasks that `cpns add` began from. Those of `run.start_from` are as good as the run's own."""
+        """The number of tasks that `cpns add` began from. Those of `run.start_from` do not count."""
         return 0 if self.results.get("started_from") else self.results.get("inherited_tasks", 0)
 
     @property
     def classes_seen(self) -> list[int]:
-        """After each finished task."""
+        """The number of classes seen after each finished task."""
         sizes = self.results.get("task_sizes")
         if sizes is None:  # older runs do not store them
             base, increment = self.settings["scenario.base"], self.settings["scenario.increment"]
@@ -49,6 +49,10 @@ class Run:
             later = increment if isinstance(increment, list) else repeat(increment, tasks)
             sizes = [*([base] if base else []), *later][:tasks]
         return [min(seen, len(self.results["classes"])) for seen in accumulate(sizes)]
+
+    @property
+    def length(self) -> str:
+        return "1 task" if len(self.classes_seen) == 1 else f"{len(self.classes_seen)} tasks"
 
     @property
     def task_classes(self) -> list[list[str]]:
@@ -69,7 +73,7 @@ class Run:
 
 
 def read_runs(arguments: Sequence[Path]) -> list[Run]:
-    """Each argument is a run or a folder with runs in it, at any depth. A run named twice counts once."""
+    """Read the runs in these folders and below them. A run that is named twice counts once."""
     folders: dict[Path, Path] = {}
     for argument in arguments:
         if not argument.is_dir():

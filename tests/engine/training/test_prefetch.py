@@ -43,7 +43,9 @@ def test_any_chunk_gives_each_step_its_own_views_labels_and_features(seed, loade
         feed = Prefetcher(plan, loader, IMAGES, runtime.freeze(extractors), runtime)
         whole, resumed = list(feed.starting_at(0)), list(feed.starting_at(first))
         for fed, batch in zip(whole, plan, strict=True):
-            assert fed.own.ids.tolist() == batch.ids[rank_slice(len(batch.ids), ranks.rank, count)].tolist()
+            assert (
+                fed.request.ids.tolist() == batch.ids[rank_slice(len(batch.ids), ranks.rank, count)].tolist()
+            )
             (alone,) = loader.batches(IMAGES, [feed.rank_request(batch)])
             assert torch.equal(fed.pixels, alone) and fed.labels.tolist() == batch.ids.tolist()
             expected = torch.cat([pooled(extractor, alone) for extractor in extractors], dim=1)
