@@ -1,1 +1,1 @@
-"""From files to batches: datasets, the scenario, the sampling plan, augmentation and loaders."""
+"""From files to batches: datasets, the scenario, the sampler, augmentation and loaders."""

@@ -141,7 +141,7 @@ class _Sum(torch.autograd.Function):
 
 
 def average_in_rank_order(_state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """A DDP hook that keeps a resumed run on CPUs equal to an unbroken one.
+    """Average gradients in a fixed order, as a DDP hook, so a resumed CPU run equals an unbroken one.
 
     A ring adds each part of a bucket in another order, and DDP lays its buckets out anew after a process's
     first step. With more than two summands, that changes the rounding.

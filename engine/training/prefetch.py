@@ -59,13 +59,11 @@ class Prefetcher:
     def starting_at(self, first_step: int) -> Generator[StepInput, None, None]:
         """Yield the inputs from `first_step` on. Chunks count from step 0, so a resumed run has the same."""
         length = max(self._ahead, 1)
-        planned = self._sampler.starting_at(first_step - first_step % length)
-        chunks, requested = tee(iter(lambda: list(islice(planned, length)), []))
+        upcoming = self._sampler.starting_at(first_step - first_step % length)
+        chunks, requested = tee(iter(lambda: list(islice(upcoming, length)), []))
         with closing(self._loader.batches(self._images, map(self._request, requested))) as batches:
-            inputs = (
-                self._prefetched(chunks, batches) if self._ahead else self._one_at_a_time(chunks, batches)
-            )
-            yield from islice(inputs, first_step % length, None)
+            load = self._prefetched if self._ahead else self._on_demand
+            yield from islice(load(chunks, batches), first_step % length, None)
 
     def _request(self, chunk: list[GlobalBatch]) -> Request:
         parts = [self.rank_request(batch) for batch in chunk]
@@ -76,7 +74,7 @@ class Prefetcher:
         ids = np.concatenate([batch.ids for batch in chunk])
         return to_device(self._images.labels[ids], self._runtime.device)
 
-    def _one_at_a_time(
+    def _on_demand(
         self, chunks: Iterator[list[GlobalBatch]], batches: Iterator[Tensor]
     ) -> Iterator[StepInput]:
         for (batch,) in chunks:

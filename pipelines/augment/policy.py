@@ -1,7 +1,7 @@
 """How images become a network's input. `draws` turns a policy and seeds into each view's parameters."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from cpns.configs.errors import UserError
 from cpns.configs.schema import Config
@@ -57,22 +57,12 @@ class Policy:
 
 
 def make_policy(config: Config) -> Policy:
-    augment = config.augment
-    return Policy(
-        size=config.data.image_size,
-        crop=augment.crop,
-        padding=augment.padding,
-        fill=augment.fill,
-        min_area=augment.min_area,
-        interpolation=augment.interpolation,
-        eval_crop=augment.eval_crop,
-        flip=augment.flip,
-        brightness=augment.brightness,
-        autoaugment=augment.autoaugment if augment.strong else "none",
-        cutout=augment.cutout if augment.strong else 0,
-        mean=tuple(augment.mean or ()),
-        std=tuple(augment.std or ()),
-    )
+    """Return the policy of `augment.*`. Without `augment.strong` it has no AutoAugment and no cutout."""
+    settings = asdict(config.augment)
+    if not settings.pop("strong"):
+        settings |= {"autoaugment": "none", "cutout": 0}
+    settings |= {name: tuple(settings[name] or ()) for name in ("mean", "std")}
+    return Policy(size=config.data.image_size, **settings)
 
 
 def make_conversion(config: Config) -> Conversion:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from torchvision.transforms import RandomResizedCrop
+from torchvision.transforms import AutoAugment, AutoAugmentPolicy, RandomResizedCrop
 
 from cpns.configs.errors import UserError
 from cpns.kernels.augment.params import Op
@@ -44,6 +44,14 @@ def test_autoaugment_applies_each_operation_with_its_probability_and_a_fair_sign
     np.add.at(found, tuple(params.ops.T), 1 / len(SEEDS))
     np.testing.assert_allclose(found, expected, atol=0.004)
     assert (params.strengths[params.ops == Op.ROTATE] > 0).mean() == pytest.approx(0.5, abs=0.03)
+
+
+@pytest.mark.parametrize("name", SUB_POLICIES)
+def test_the_sub_policies_are_torchvisions(name):
+    theirs = AutoAugment(AutoAugmentPolicy(name)).policies
+    assert [(op.name.replace("_", ""), p, level) for pair in SUB_POLICIES[name] for op, p, level in pair] == [
+        (op.upper(), p, level or 0) for pair in theirs for op, p, level in pair
+    ]
 
 
 def test_levels_map_to_the_published_strengths():
