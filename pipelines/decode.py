@@ -112,7 +112,7 @@ def read_file(path: str) -> bytes:
 
 
 @contextmanager
-def reporting_unreadable(path: str) -> Iterator[None]:
+def convert_image_errors(path: str) -> Iterator[None]:
     """Turn whatever Pillow raises into a UserError that names the file."""
     try:
         yield
@@ -129,13 +129,13 @@ def reporting_unreadable(path: str) -> Iterator[None]:
 @contextmanager
 def open_picture(path: str) -> Iterator[Image.Image]:
     """Open an image on disk or in an archive. Errors inside the block become UserErrors."""
-    with reporting_unreadable(path), open_file(path) as file, Image.open(file) as picture:
+    with convert_image_errors(path), open_file(path) as file, Image.open(file) as picture:
         picture.filename = path  # a model's `preprocess` names the file by it
         yield picture
 
 
 def require_supported(picture: Image.Image) -> None:
-    """Raise if the header shows a picture that we cannot use. Call it under `reporting_unreadable`."""
+    """Raise if the header shows a picture that we cannot use. Call it under `convert_image_errors`."""
     if picture.width * picture.height > MAX_PIXELS:
         raise Image.DecompressionBombError
     if picture.mode == "F":  # `convert` would turn the usual range, 0 to 1, black
@@ -147,7 +147,7 @@ def decode(encoded: bytes, path: str, conversion: Conversion) -> Image.Image:
     refuse_foreign(path)
     if not encoded:
         refuse_image(path, "the file is empty")
-    with reporting_unreadable(path):
+    with convert_image_errors(path):
         return rgb_picture(Image.open(io.BytesIO(encoded)), conversion)
 
 

@@ -10,11 +10,11 @@ from cpns.pipelines.decode import (
     JPEG_END,
     PNG_END,
     UnreadableImages,
+    convert_image_errors,
     file_size,
     open_file,
     refuse_foreign,
     refuse_image,
-    reporting_unreadable,
     require_supported,
 )
 from cpns.pipelines.index import hash64
@@ -44,7 +44,7 @@ def check_file(path: str, level: CheckLevel) -> FileCheck:
     """Check a file. If it cannot be read, the result's `fault` says why."""
     try:
         refuse_foreign(path)
-        with reporting_unreadable(path):
+        with convert_image_errors(path):
             return _check(path, level)
     except UnreadableImages as error:
         is_broken_link = os.path.islink(path) and not os.path.exists(path)

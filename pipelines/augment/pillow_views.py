@@ -11,7 +11,7 @@ from torch import Tensor
 from cpns.kernels.augment.params import AugmentParams, Op
 from cpns.pipelines.augment.draws import draw_crop_boxes, draw_params
 from cpns.pipelines.augment.policy import Policy
-from cpns.pipelines.decode import load_picture, reporting_unreadable, require_size, rgb_picture
+from cpns.pipelines.decode import convert_image_errors, load_picture, require_size, rgb_picture
 from cpns.pipelines.index import Conversion, ImageSet
 from cpns.pipelines.sampler import Request
 
@@ -77,7 +77,7 @@ def evaluation_tensor(picture: Image.Image, policy: Policy, conversion: Conversi
 
     Unlike the loaders, a "pad" policy takes any size here: the shorter side is resized, and the centre cut.
     """
-    with reporting_unreadable(str(getattr(picture, "filename", "") or "in memory")):
+    with convert_image_errors(str(getattr(picture, "filename", "") or "in memory")):
         picture = rgb_picture(picture, conversion)
     scaled = torch.from_numpy(np.array(central_crop(picture, policy))).float().div_(255)
     mean, std = torch.tensor([policy.mean, policy.std], dtype=torch.float32)
