@@ -1,10 +1,7 @@
 """Composes a command line with Hydra, and checks the result."""
 
-import hashlib
-import json
 import re
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,10 +13,10 @@ from omegaconf.errors import OmegaConfBaseException
 from cpns.configs import presets
 from cpns.configs.datasets import BENCHMARKS, DATASETS, LIST_SUFFIXES
 from cpns.configs.errors import UserError, did_you_mean
-from cpns.configs.fields import Role, flatten
+from cpns.configs.identity import ANY_NUMBER
 from cpns.configs.methods import check_pair, default_settings
 from cpns.configs.overrides import compose, explain, quoted, split_overrides, to_hydra
-from cpns.configs.schema import TIMM_PREFIX, Config, keys_where
+from cpns.configs.schema import TIMM_PREFIX, Config
 from cpns.configs.unused import warn_of_unused
 
 
@@ -64,7 +61,7 @@ def hydra_arguments(overrides: Sequence[str], config_dir: Path | None) -> list[s
                 f"{config_dir}/exp/{min(taken)}.yaml has the name of one of our presets. Rename it."
             )
         arguments.append(f"hydra.searchpath=[{quoted(f'file://{config_dir.absolute()}')}]")
-        files += filter(Path.is_file, config_dir.glob("exp/**/*.yaml"))
+        files += [path for path in config_dir.glob("exp/**/*.yaml") if path.is_file()]
     texts = [re.sub("#.*", "", file.read_bytes().decode(errors="replace")) for file in files]
     presets.register(" ".join([*overrides, *texts]))
     return arguments
@@ -91,7 +88,7 @@ def finish(tree: DictConfig, given: dict[str, str]) -> Config:
     if config.run.source:
         raise UserError("run.source is set by `cpns add`. Use that command to start from another run.")
     if config.run.dir is None:
-        config.run.dir = f"runs/{_run_name(config, given)}"
+        config.run.dir = _default_folder(config, given["exp"])
     if config.data.dataset == "folder":  # where the run would be taken for a class
         require_outside(config.run.dir, str(config.data.root), "run.dir")
     if config.model.backbone.startswith(TIMM_PREFIX) and config.model.pretrained:
@@ -132,14 +129,10 @@ def require_outside(run: str | Path, folder: str | Path, setting: str) -> None:
         raise UserError(f"The run's folder, {run}, must lie outside {folder}. Set {setting}.")
 
 
-def _run_name(config: Config, given: dict[str, str]) -> str:
-    unnamed = {key for key, _, traits in config.walk() if traits.later and key not in given}
-    unnamed |= keys_where(role=Role.WATCHING)
-    named = {key: value for key, value in flatten(asdict(config)).items() if key not in unnamed}
-    digest = hashlib.sha256(json.dumps(named, sort_keys=True).encode()).hexdigest()
-    preset = config.data.dataset if given["exp"] in presets.PUBLISHED else given["exp"]
+def _default_folder(config: Config, preset: str) -> str:
+    preset = config.data.dataset if preset in presets.PUBLISHED else preset
     parts = [part for part in (preset, config.method.name, config.plugin.name) if part != "none"]
-    return "_".join([*parts, f"seed{config.seed}", digest[:8]])
+    return f"runs/{'_'.join(parts)}_seed{config.seed}{ANY_NUMBER}"
 
 
 def _splits_of(dataset: str) -> tuple[str, ...]:

@@ -3,6 +3,8 @@
 To add one, write a function in `pipelines/datasets/` that reads it, and give it an entry in `DATASETS`.
 """
 
+import os
+from pathlib import Path
 from typing import NamedTuple
 
 from cpns.configs.schema import AugmentSettings
@@ -77,3 +79,8 @@ DATASETS = {
     ),
 }
 BENCHMARKS = [name for name, entry in DATASETS.items() if entry.splits]
+
+
+def dataset_root(dataset: str, root: str | None) -> Path:
+    """Return `data.root`, or where the dataset is looked for without it."""
+    return Path(root) if root else Path(os.environ.get("CPNS_DATA", "data"), dataset)

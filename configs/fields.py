@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field, fields
-from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from cpns.configs.errors import UserError
@@ -32,17 +31,10 @@ def one_of(*choices: Any) -> Rule:
     return Rule("one of " + ", ".join(str(choice).lower() for choice in choices), choices.__contains__)
 
 
-class Role(Enum):
-    LEARNING = auto()  # decides what is learnt, so a run cannot go on with another value
-    COMPUTING = auto()  # changes rounding only
-    WATCHING = auto()  # how long a run is and how it is watched, which leaves its default folder as it is
-
-
 class Traits(NamedTuple):
     rules: tuple[Rule, ...] = ()
-    role: Role | None = None  # None: that of the section
+    mutable: bool = False  # it does not decide what is learnt, so a run can go on with another value
     path: bool = False  # a file's name or other text of the user's, which needs no quotes
-    later: bool = False  # the first release lacked it, so it names a folder only if the command sets it
 
 
 def setting(default: Any, *rules: Rule, **traits: Any) -> Any:
@@ -59,13 +51,14 @@ class Settings:
         """Return the settings that others leave without effect, and why. A user who gives one is told."""
         return {}
 
-    def walk(self, prefix: str = "", role: Role = Role.LEARNING) -> Iterator[tuple[str, Any, Traits]]:
+    def walk(self, prefix: str = "", mutable: bool = False) -> Iterator[tuple[str, Any, Traits]]:
         """Yield every setting by its dotted name, and after those of a section, the section itself."""
         for each in fields(self):
             value, traits = getattr(self, each.name), each.metadata.get("traits", Traits())
+            traits = traits._replace(mutable=traits.mutable or mutable)  # a section hands it down
             if isinstance(value, Settings):
-                yield from value.walk(f"{prefix}{each.name}.", traits.role or role)
-            yield prefix + each.name, value, traits._replace(role=traits.role or role)
+                yield from value.walk(f"{prefix}{each.name}.", traits.mutable)
+            yield prefix + each.name, value, traits
 
     def validate(self, only: Collection[str] | None = None) -> None:
         """Raise a UserError for a bad value. A stored run must meet the rules `only` where it changes."""

@@ -147,7 +147,7 @@ class CpnsSettings(MethodSettings):
             raise UserError("plugin.epsilon bounds a KL divergence, so it needs plugin.distance=kl.")
 
     def unused(self) -> dict[str, str]:
-        unused = {}
+        unused: dict[str, str] = {}
         if not self.staged:
             unused |= dict.fromkeys(("intra_epochs", "intra_replay"), "plugin.staged is false")
         if not self.inter:

@@ -100,6 +100,8 @@ def explain(error: Exception, given: Iterable[str]) -> UserError:
     if section and is_dataclass(cause.object_type):
         known += [f"{section}.{field.name}" for field in fields(cause.object_type)]
     key = next((key for key in given if f"{key}.".startswith(f"{cause.full_key}.")), None)
+    if key and cause.object_type is dict:
+        return UserError(f"Unknown setting {key!r}. To add it as a keyword of your class, write +{key}=...")
     where = "" if key else " in the preset or the stored run"
     key = key or str(cause.full_key)
     return UserError(f"Unknown setting {key!r}{where}.{did_you_mean(key, known)}")

@@ -11,7 +11,6 @@ from cpns.configs.fields import (
     BELOW_ONE,
     NOT_NEGATIVE,
     POSITIVE,
-    Role,
     Rule,
     Settings,
     at_most,
@@ -58,16 +57,16 @@ class Schedule(Settings):
 @dataclass
 class DataSettings(Settings):
     dataset: str = MISSING
-    root: str | None = setting(None, role=Role.COMPUTING, path=True)
-    loader: str = setting("auto", one_of("auto", "resident", "dali", "torchvision"), role=Role.COMPUTING)
-    workers: int | None = setting(None, NOT_NEGATIVE, at_most(1024), role=Role.WATCHING)
+    root: str | None = setting(None, mutable=True, path=True)
+    loader: str = setting("auto", one_of("auto", "resident", "dali", "torchvision"), mutable=True)
+    workers: int | None = setting(None, NOT_NEGATIVE, at_most(1024), mutable=True)
     image_size: int = setting(MISSING, POSITIVE, _SIDE)
     validation: float = setting(0.0, BELOW_ONE)
     # `auto` and null are settled when a run begins, and stay so: engine/runs/preprocessing.py.
-    transparency: str = setting("auto", one_of("auto", "show", "drop"), later=True)
-    bit_depth: int | None = setting(None, one_of(*range(8, 17)), later=True)
-    name: str | None = setting(None, role=Role.WATCHING, path=True, later=True)  # null: the root's
-    _target_: str | None = setting(None, later=True)  # a `CustomDataset`, and its keywords
+    transparency: str = setting("auto", one_of("auto", "show", "drop"))
+    bit_depth: int | None = setting(None, one_of(*range(8, 17)))
+    name: str | None = setting(None, mutable=True, path=True)  # null: the root's
+    _target_: str | None = None  # a `CustomDataset`, and its keywords
     options: dict[str, Any] = setting({})
 
     @property
@@ -91,8 +90,8 @@ class AugmentSettings(Settings):
     padding: int = setting(0, _SIDE)
     fill: int = 0
     min_area: float = 0.08
-    interpolation: str = setting("bilinear", later=True)
-    eval_crop: float = setting(0.875, later=True)
+    interpolation: str = "bilinear"
+    eval_crop: float = 0.875
     flip: bool = True
     brightness: float = 63 / 255
     strong: bool = False
@@ -113,7 +112,7 @@ class AugmentSettings(Settings):
 class ScenarioSettings(Settings):
     base: int | None = setting(None, POSITIVE)
     increment: Any = setting(10, _SIZES, POSITIVE)  # int or list[int]; OmegaConf has no such union
-    max_tasks: int | None = setting(None, POSITIVE, role=Role.WATCHING)
+    max_tasks: int | None = setting(None, POSITIVE, mutable=True)
     classes: list[str] | None = None
     order: str = setting("shuffled", path=True)
     order_seed: int = setting(1993, NOT_NEGATIVE, at_most(2**32 - 1))
@@ -146,7 +145,7 @@ class ModelSettings(Settings):
     strides: list[int] | None = setting([2, 2, 1, 2, 1], POSITIVE, at_most(64))
     init: str = setting("published", one_of("published", "pytorch"))
     pretrained: bool = True
-    _target_: str | None = setting(None, later=True)  # a `Backbone`, and its keywords
+    _target_: str | None = None  # a `Backbone`, and its keywords
     options: dict[str, Any] = setting({})
 
     def check(self) -> None:
@@ -187,15 +186,15 @@ class TrainSettings(Settings):
 
 @dataclass
 class EvalSettings(Settings):
-    batch_size: int = setting(128, POSITIVE, _BATCH, role=Role.COMPUTING)
-    every: int | None = setting(None, POSITIVE, role=Role.WATCHING)
+    batch_size: int = setting(128, POSITIVE, _BATCH, mutable=True)
+    every: int | None = setting(None, POSITIVE, mutable=True)
 
 
 @dataclass
 class BankSettings(Settings):
     views: int = setting(0, NOT_NEGATIVE, at_most(10_000))
     renew_every: int = setting(20, POSITIVE)
-    max_gb: float = setting(8.0, POSITIVE, role=Role.COMPUTING)
+    max_gb: float = setting(8.0, POSITIVE, mutable=True)
 
     def unused(self) -> dict[str, str]:
         return {} if self.views else dict.fromkeys(("renew_every", "max_gb"), "bank.views is 0")
@@ -214,7 +213,7 @@ class RuntimeSettings(Settings):
     fuse_frozen: bool = True
     frozen_streams: int = setting(2, NOT_NEGATIVE, at_most(1024))
     overlap_trained: bool = True
-    steps_ahead: int | str = setting("auto", _AHEAD, later=True)
+    steps_ahead: int | str = setting("auto", _AHEAD)
     kernels: str = setting("auto", one_of("auto", "triton", "torch"))
     optimizer: str = setting("fused", one_of("fused", "apex", "plain"))
     sync_batchnorm: bool = False
@@ -224,13 +223,13 @@ class RuntimeSettings(Settings):
 
 @dataclass
 class RunSettings(Settings):
-    dir: str | None = setting(None, path=True)
-    source: str | None = setting(None, path=True, later=True)  # the run that `cpns add` began this one from
-    name: str | None = setting(None, path=True, later=True)  # of its row in a report
-    keep_tasks: bool = setting(False, later=True)
-    # These two name a folder, and are in no recipe: the result is that of the recipe trained alone.
-    start_from: str | None = setting(None, role=Role.COMPUTING, path=True, later=True)
-    start_after: int = setting(1, POSITIVE, role=Role.COMPUTING, later=True)
+    dir: str | None = setting(None, path=True)  # null or `..._*`: found by engine/runs/lookup.py
+    source: str | None = setting(None, path=True)  # the run that `cpns add` began this one from
+    name: str | None = setting(None, path=True)  # of its row in a report
+    keep_tasks: bool = False
+    # The result is the same as if the run had trained those first tasks itself.
+    start_from: str | None = setting(None, path=True)
+    start_after: int = setting(1, POSITIVE)
     log_every: int = setting(50, POSITIVE)
     profile_steps: int = setting(0, NOT_NEGATIVE)
     save_every: float = setting(120.0, NOT_NEGATIVE)
@@ -253,8 +252,8 @@ class Config(Settings):
     train: TrainSettings = setting(TrainSettings())
     eval: EvalSettings = setting(EvalSettings())
     bank: BankSettings = setting(BankSettings())
-    runtime: RuntimeSettings = setting(RuntimeSettings(), role=Role.COMPUTING)
-    run: RunSettings = setting(RunSettings(), role=Role.WATCHING)
+    runtime: RuntimeSettings = setting(RuntimeSettings(), mutable=True)
+    run: RunSettings = setting(RunSettings(), mutable=True)
     method: Any = MISSING  # the `Settings` of the class that it names, in methods.py
     plugin: Any = MISSING
 
@@ -278,8 +277,8 @@ def keys_where(**wanted: Any) -> frozenset[str]:
 
 def learning_settings(tree: dict[str, Any]) -> dict[str, Any]:
     """Return, by dotted name, the settings that decide what is learnt: the `recipe` of `results.json`."""
-    others = keys_where(role=Role.COMPUTING) | keys_where(role=Role.WATCHING)
-    return effective_settings({key: value for key, value in flatten(tree).items() if key not in others})
+    mutable = keys_where(mutable=True)
+    return effective_settings({key: value for key, value in flatten(tree).items() if key not in mutable})
 
 
 # Settings that the first release lacked, and the values that it behaved by. `results.json` leaves those out.

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -16,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from cpns.configs import presets
 from cpns.configs.compose import finish, hydra_arguments, load_config
 from cpns.configs.errors import UserError
+from cpns.configs.identity import ANY_NUMBER, run_identity
 from cpns.configs.overrides import explain, quoted, split_overrides, to_hydra
 from cpns.configs.schema import Config
 
@@ -28,11 +30,11 @@ def run_hydra(
     It takes over `sys.argv` and the log, so only commands use it.
     """
     os.environ["HYDRA_FULL_ERROR"] = "1"  # it then raises, where it would print a traceback and exit
-    folders = [load_config(command, config_dir).run.dir for command in _expand(overrides)]
+    folders = [_folder_key(load_config(command, config_dir)) for command in _expand(overrides)]
     if len(set(folders)) < len(folders):
         raise UserError(
-            "Several runs of this sweep would share a folder. Leave run.dir out, or name the swept settings "
-            "in it, as in 'run.dir=runs/seed${seed}'."
+            "Several runs of this sweep would share a folder. Name the swept settings in run.dir, as in "
+            "'run.dir=runs/seed${seed}'. Jobs that learn the same from the same images need that too."
         )
     if not folders:  # the sweeper may pick any preset
         presets.register(" ".join(presets.PUBLISHED))
@@ -47,6 +49,14 @@ def run_hydra(
         task()
     except HydraException as error:
         raise explain(error, split_overrides(overrides)) from error
+
+
+def _folder_key(config: Config) -> str:
+    """Return a text that is the same for two jobs that would train in one folder."""
+    folder = str(config.run.dir)
+    if not folder.endswith(ANY_NUMBER):
+        return folder
+    return repr((Path(folder).parent, sorted(run_identity(asdict(config)).items())))
 
 
 def _expand(overrides: Sequence[str]) -> list[list[str]]:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cpns.engine import api
 from cpns.engine.commands.changes import print_by_class
 from cpns.engine.commands.status import is_main, user_path
 
@@ -23,6 +22,8 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--out", required=True, type=user_path, metavar="NEW_RUN")
     parser.add_argument("settings", nargs="*", metavar="key=value", help="as for `cpns train`")
     options = parser.parse_intermixed_args(arguments)
+    from cpns.engine import api
+
     results = api.add(options.run, options.data, options.out, *options.settings)
     if not is_main():
         return

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Sequence
 
 from cpns.configs.errors import UserError
-from cpns.engine import api
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -15,6 +14,8 @@ def main(arguments: Sequence[str]) -> None:
     )
     parser.add_argument("--config-dir", "-cd", metavar="DIR", help="also find presets in DIR/exp/")
     options = parser.parse_intermixed_args(arguments)
+    from cpns.engine import api
+
     logging.getLogger("cpns").setLevel(logging.WARNING)  # it trains a dozen short runs
     if problems := api.check(*options.settings, config_dir=options.config_dir):
         raise UserError("\n  ".join(["The method does not do all that the engine needs of it.", *problems]))

@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Sequence
 
-from cpns.engine.analysis.cka import write_cka
 from cpns.engine.analysis.table import printable
 from cpns.engine.commands.status import user_path
 
@@ -20,6 +19,8 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--vector", choices=["pdf", "svg"], help="write the figures in this format too")
     options = parser.parse_intermixed_args(arguments)
+    from cpns.engine.analysis.cka import write_cka
+
     for name, means in write_cka(**vars(options)).items():
         print(f"{name}, by layer:", *(f"{mean:.3f}" for mean in means))
     print(printable(f"The figure is {options.out / 'cka.png'}"))

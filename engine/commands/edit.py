@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cpns.configs.errors import UserError
-from cpns.engine import api
 from cpns.engine.commands.changes import print_by_class
 from cpns.engine.commands.status import user_path
-from cpns.engine.storage.run_folder import finished_checkpoint
 from cpns.pipelines.index import nfc
 
 
@@ -19,6 +17,8 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--rename", action="append", default=[], metavar="OLD=NEW", help="may be repeated")
     parser.add_argument("--out", required=True, type=user_path, metavar="NEW_RUN")
     options = parser.parse_args(arguments)
+    from cpns.engine import api
+
     rename = _read_renames(options.rename, options.run)
     results = api.edit(options.run, options.out, remove=options.remove, rename=rename)
     if "by_class" in results:
@@ -28,6 +28,8 @@ def main(arguments: Sequence[str]) -> None:
 
 def _read_renames(pairs: Sequence[str], run: Path) -> dict[str, str]:
     """Return each class's new name. If a pair has several `=`, the run's classes tell where it splits."""
+    from cpns.engine.storage.run_folder import finished_checkpoint
+
     rename: dict[str, str] = {}
     for pair in map(nfc, pairs):
         if not (signs := [at for at, character in enumerate(pair) if character == "="]):

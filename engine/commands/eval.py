@@ -5,7 +5,6 @@ import json
 import os
 from collections.abc import Sequence
 
-from cpns.engine import api
 from cpns.engine.commands.status import escaped
 
 
@@ -23,6 +22,8 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--rule", type=str.lower, help="head or nme (default: that of the run's results)")
     parser.add_argument("--json", action="store_true", help="print all the figures as one JSON object")
     options = parser.parse_intermixed_args(arguments)
+    from cpns.engine import api
+
     data, settings = None, options.rest
     if settings and ("=" not in settings[0] or os.path.exists(settings[0])):
         data, *settings = settings

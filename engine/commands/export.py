@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Sequence
 
-from cpns.engine import api
 from cpns.engine.commands.status import user_path
 
 
@@ -18,6 +17,8 @@ def main(arguments: Sequence[str]) -> None:
         help="take uint8 pictures of any size, and give probabilities",
     )
     options = parser.parse_args(arguments)
+    from cpns.engine import api
+
     classes, difference = api.export(
         options.run, options.out, task=options.task, self_contained=options.self_contained
     ).values()

@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Sequence
 
-from cpns.engine.analysis.gradcam import write_gradcam
 from cpns.engine.analysis.table import printable
 from cpns.engine.commands.status import user_path
 
@@ -19,5 +18,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--extractor", type=int, metavar="N", help="show the Nth alone; 1 is the oldest")
     parser.add_argument("--images", type=int, default=8, help="the most to show (default: %(default)s)")
     options = parser.parse_intermixed_args(arguments)
+    from cpns.engine.analysis.gradcam import write_gradcam
+
     shown, found = write_gradcam(**vars(options))
     print(printable(f"{options.out} shows {shown} of {found} images."))

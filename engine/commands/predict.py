@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 from cpns.configs.errors import UserError
 from cpns.engine.commands.status import escaped, user_path
-from cpns.engine.inference.predict import predictions
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -21,6 +20,8 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--task", type=int, metavar="N", help="the model after task N, counted from 1")
     options = parser.parse_intermixed_args(arguments)
+    from cpns.engine.inference.predict import predictions
+
     default_top = 5 if options.json else 1
     top = default_top if options.top is None else options.top
     answered = skipped = 0

@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Sequence
 
-from cpns.engine.analysis.report.page import write_report
 from cpns.engine.analysis.table import printable
 from cpns.engine.commands.status import user_path
 
@@ -16,6 +15,8 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--out", required=True, type=user_path, metavar="DIR", help="where index.html goes")
     parser.add_argument("--vector", choices=["pdf", "svg"], help="write the figures in this format too")
     options = parser.parse_args(arguments)
+    from cpns.engine.analysis.report.page import write_report
+
     for line in [
         *write_report(options.runs, options.out, options.vector),
         f"The report is {options.out / 'index.html'}",

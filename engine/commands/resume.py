@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Sequence
 
-from cpns.engine import api
 from cpns.engine.commands.status import user_path
 
 
@@ -14,4 +13,6 @@ def main(arguments: Sequence[str]) -> None:
         "settings", nargs="*", metavar="key=value", help="those that may change, as data.root"
     )
     options = parser.parse_args(arguments)
+    from cpns.engine import api
+
     api.resume(options.run, *options.settings)

@@ -4,12 +4,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from cpns.configs.errors import UserError
-from cpns.configs.fields import Role
 from cpns.configs.schema import keys_where, learning_settings
 
 Changes = dict[str, tuple[Any, Any]]  # by dotted name: the earlier and the present value
 
-_NOT_LEARNT = (keys_where(role=Role.COMPUTING) | keys_where(role=Role.WATCHING)) - {"run.dir"}
+_NOT_LEARNT = keys_where(mutable=True) - {"run.dir"}
 # By command, as prefixes of the settings' names.
 _CHANGEABLE = {
     "resume": (

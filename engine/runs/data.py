@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from cpns.configs.datasets import DATASETS
+from cpns.configs.datasets import DATASETS, dataset_root
 from cpns.configs.errors import UserError
 from cpns.configs.schema import Config
 from cpns.engine.runs.listing import load_on_ranks
@@ -31,7 +31,7 @@ log = logging.getLogger("cpns")
 
 def make_scenario(config: Config, ranks: Ranks | None = None, is_new: bool = False) -> Scenario:
     data, split = config.data, config.scenario
-    root = Path(data.root or Path(os.environ.get("CPNS_DATA", "data")) / data.dataset)
+    root = dataset_root(data.dataset, data.root)
     load, ranks = partial(load_dataset, data.dataset, root), ranks or Ranks(torch.device("cpu"))
     if data._target_:
         load = partial(load_custom, root.expanduser().absolute(), data._target_, data.options)

@@ -12,11 +12,13 @@ from typing import Any
 import torch
 
 from cpns.configs.errors import UserError, is_out_of_memory
+from cpns.configs.identity import ANY_NUMBER
 from cpns.configs.schema import Config
 from cpns.engine.closed_form.learner import ClosedFormLearner
 from cpns.engine.runs.changes import changed_settings
 from cpns.engine.runs.data import as_the_model_reads, log_classes
 from cpns.engine.runs.images import reporting_unreadable, restore_split, verify_images
+from cpns.engine.runs.lookup import choose_folder
 from cpns.engine.runs.preprocessing import settle_bit_depth
 from cpns.engine.runs.record import RunRecord
 from cpns.engine.runs.setup import Setup, set_up
@@ -46,8 +48,10 @@ def start_run(config: Config) -> dict[str, Any]:
     """Join the other ranks, train the run, and return what `results.json` then holds."""
     if config.data.root:  # so that the run can be resumed from any working folder
         config.data.root = str(Path(config.data.root).expanduser().absolute())
-    with join_ranks(config.runtime.device) as ranks:
+    with join_ranks(config.runtime.device) as ranks, ExitStack() as stack:
         _require_same_settings(config, ranks)
+        if str(config.run.dir).endswith(ANY_NUMBER):
+            config.run.dir = ranks.on_main(partial(choose_folder, config, stack))
         results = run(config, ranks)
     summary = "Last %.2f, Avg %.2f, forgetting %.2f. The run is in %s"
     log.info(summary, results["last"], results["avg"], results["forgetting"], config.run.dir)

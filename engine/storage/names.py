@@ -7,7 +7,9 @@ from cpns.configs.errors import UserError
 
 CHECKPOINTS, CONFIG, RESULTS, IMAGE_ARCHIVE = "checkpoints", "config.yaml", "results.json", "images.zip"
 FINGERPRINT, UNREADABLE, LOCK, TASKS = "fingerprint.npz", "unreadable.json", ".lock", "tasks"
-_ALL = (CHECKPOINTS, CONFIG, RESULTS, IMAGE_ARCHIVE, FINGERPRINT, UNREADABLE, LOCK, TASKS, "tensorboard")
+REQUESTED = "requested.yaml"  # the settings as the command gave them, in a folder that it did not name
+_ALL = {CHECKPOINTS, CONFIG, RESULTS, IMAGE_ARCHIVE, FINGERPRINT, UNREADABLE, LOCK, TASKS}
+_ALL |= {REQUESTED, "tensorboard"}
 
 
 def refuse_a_runs_file(out: Path) -> None:

@@ -13,7 +13,7 @@ import yaml
 from cpns.configs.compose import load_config
 from cpns.configs.errors import UserError
 from cpns.configs.stored import restore_config
-from cpns.engine import cli
+from cpns.engine import __version__, cli
 from support import ON_CPU, ROOT, SMALLEST, TINY, results_of
 
 SHORT = (*TINY, *SMALLEST, *ON_CPU, "method=der", "train.max_steps=1")
@@ -40,7 +40,9 @@ def sweep(*arguments):
 @pytest.mark.slow
 def test_a_sweep_gives_each_run_the_folder_of_its_own_command_and_goes_on(tmp_path):
     cells = [(f"plugin={plugin}", f"seed={seed}") for plugin in ("none", "cpns") for seed in (1, 2)]
-    folders = [tmp_path / load_config([*SHORT, *cell]).run.dir for cell in cells]
+    folders = [
+        tmp_path / f"runs/demo_der{plugin}_seed{seed}_1" for plugin in ("", "_cpns") for seed in (1, 2)
+    ]
     assert cli.main(["train", *SHORT, *cells[0]]) == 0
     assert cli.main(["train", *SHORT, *cells[1], "scenario.max_tasks=1"]) == 0
     before = [results_of(folder)["task_seconds"] for folder in folders[:2]]
@@ -80,6 +82,7 @@ def test_a_launcher_runs_ones_own_preset_in_other_processes(tmp_path):
         (["seed=range(2)", "method=der,icarl"], "does not go with method=icarl"),
         (["plugin=none,cnps"], "Did you mean cpns"),
         (["sede=1,2"], "Did you mean seed"),
+        (["runtime=fast,plain"], "would share a folder"),
         (["seed=[1"], "Cannot read"),
         (["seed=1,2", "run.dir=one"], "would share a folder"),
         (["seed=1,2", "hydra/launcher=slurn"], "Choose from basic"),
@@ -173,17 +176,26 @@ def test_a_program_keeps_the_hydra_that_it_has_initialised(tmp_path):
         assert hydra.compose("app") == {"colour": "red"}
 
 
-@pytest.mark.parametrize(
-    ("arguments", "status"),
-    [
-        ("--version", 0),
-        ("train --help", 0),
-        ("train +exp=imagenet1k_tagfex_cpns --cfg job", 0),
-        ("train +exp=demo train.batchsize=8", 1),
-        ("train +exp=demo --plan method=lucir", 1),
-    ],
-)
-def test_help_and_the_settings_need_no_pytorch(arguments, status):
-    program = "import sys; sys.modules['torch'] = None; from cpns.engine.cli import main; sys.exit(main())"
-    done = subprocess.run([sys.executable, "-c", program, *arguments.split()], capture_output=True, text=True)
-    assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
+WITHOUT_PYTORCH = """
+import sys
+sys.modules["torch"] = None  # importing it now fails
+from cpns.engine.cli import COMMANDS, main
+
+def status(*arguments):
+    try:
+        return main(arguments)
+    except SystemExit as exit:
+        return exit.code
+
+assert status("--version") == 0
+assert not any(status(command, "--help") for command in COMMANDS)
+assert status("train", "+exp=imagenet1k_tagfex_cpns", "--cfg", "job") == 0
+assert status("train", "+exp=demo", "train.batchsize=8") == 1
+assert status("train", "+exp=demo", "--plan", "method=lucir") == 1
+"""
+
+
+def test_help_and_the_settings_need_no_pytorch():
+    done = subprocess.run([sys.executable, "-c", WITHOUT_PYTORCH], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith(f"cpns {__version__}\n") and "Did you mean train.batch_size" in done.stderr

@@ -38,15 +38,6 @@ def test_a_budget_on_the_command_line_replaces_the_presets():
     assert (memory.total, memory.per_class) == (None, 20)
 
 
-def test_sweeps_get_their_own_folders_and_a_longer_run_keeps_its_own():
-    def folder(*overrides):
-        return load_config(["+exp=cifar100_der_cpns", *overrides]).run.dir
-
-    assert len({folder(), folder("seed=2"), folder("plugin.lam=0.1"), folder("runtime=plain")}) == 4
-    assert folder() != folder("runtime.steps_ahead=2")
-    assert folder() == folder("scenario.max_tasks=2", "eval.every=5")
-
-
 def test_the_runtime_is_no_part_of_the_recipe():
     assert learning_settings(asdict(load_config(["+exp=demo"]))) == learning_settings(
         asdict(load_config(["+exp=demo", "runtime=plain"]))
@@ -67,6 +58,7 @@ def test_paths_need_no_quoting(path):
         ("plugin.lamda=1", "Did you mean plugin.lam"),
         ("+plugin.lamda=1", "lamda"),
         ("+method.typo=1", "typo"),
+        ("model.options.width=1", r"write \+model.options.width="),
         ("train.batch_size=many", "train.batch_size"),
         ("train.batch_size=0", "above 0"),
         ("train.later.lr=nan", "finite"),

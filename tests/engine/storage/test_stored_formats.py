@@ -12,7 +12,6 @@ import torch
 from PIL import Image
 from sklearn import datasets
 
-from cpns.configs.compose import load_config
 from cpns.configs.errors import UserError
 from cpns.engine import api, cli, load
 from cpns.engine.training.gradient import _steps_done
@@ -22,7 +21,6 @@ from support import ON_CPU, ROOT, SMALLEST, checkpoint_of, probe, results_of, sa
 
 V1 = ROOT / "tests/fixtures/v1"
 EXPECTED = json.loads((V1 / "logits.json").read_text())
-RELEASED_FOLDERS = json.loads((ROOT / "tests/fixtures/released_folders.json").read_text())
 
 
 @pytest.fixture(params=["v1", "v2", "v3", "v4", "v5"])
@@ -72,11 +70,6 @@ def test_stored_results_are_reported(tmp_path):
     pytest.importorskip("matplotlib")
     assert cli.main(["report", str(V1 / "tagfex-cpns"), "--out", str(tmp_path)]) == 0
     assert str(results_of(V1 / "tagfex-cpns")["avg"]) in (tmp_path / "tables/results.csv").read_text()
-
-
-@pytest.mark.parametrize(("command", "folder"), RELEASED_FOLDERS.items(), ids=list(RELEASED_FOLDERS))
-def test_a_command_finds_the_folder_that_a_release_gave_it(command, folder):
-    assert load_config(command.split()).run.dir == folder
 
 
 def test_the_time_that_a_first_version_checkpoint_did_not_divide_is_kept_whole(tmp_path):

@@ -1,0 +1,165 @@
+"""Finds the folder of a command that names none, by the settings that the runs have stored."""
+
+import errno
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from copy import deepcopy
+from dataclasses import asdict
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from cpns.configs.datasets import DATASETS
+from cpns.configs.errors import UserError
+from cpns.configs.fields import flatten
+from cpns.configs.identity import ANY_NUMBER, AUTOMATIC, run_identity
+from cpns.configs.schema import Config
+from cpns.configs.stored import restore_config
+from cpns.engine.runs.preprocessing import settle_preprocessing
+from cpns.engine.storage.names import CHECKPOINTS, CONFIG, REQUESTED
+from cpns.engine.storage.run_folder import RunFolder
+
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, and every run's file is read
+# What reading another run can raise, if its files are damaged, foreign or from a later release.
+_UNREADABLE = (OSError, UserError, yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError)
+
+
+def choose_folder(config: Config, stack: ExitStack) -> str:
+    """Return the folder that a `run.dir` such as `runs/name_*` stands for.
+
+    That is the folder in `runs` with the same settings, whatever its name, or else a new `runs/name_N`.
+    A new one is removed again when `stack` closes, if the run was refused before it wrote anything.
+    """
+    pattern = Path(str(config.run.dir)).expanduser()
+    try:
+        folders = sorted(pattern.parent.iterdir()) if pattern.parent.exists() else []
+        visible = [folder for folder in folders if not folder.name.startswith(".")]
+        if found := dict(_matches(visible, config)):
+            return str(_closest(found, config))
+        return str(_reserve(pattern, config, set(folders), stack))
+    except OSError as error:
+        raise UserError(f"Cannot keep runs in {pattern.parent}: {error.strerror}. Set run.dir.") from error
+
+
+def _matches(folders: list[Path], config: Config) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Yield the folders that hold this run, each with its flat settings."""
+    wanted = run_identity(asdict(config))
+    for folder in folders:
+        try:
+            stored = _stored_settings(folder)
+            identity = run_identity(stored)
+            # Most folders are ruled out here, before the slow step of adding today's defaults.
+            if any(identity[key] != wanted[key] for key in identity.keys() & wanted.keys() - {*AUTOMATIC}):
+                continue
+            stored = asdict(restore_config(stored))
+            as_given = run_identity(stored) | _automatic_settings(folder, flatten(stored), config)
+        except _UNREADABLE:
+            continue
+        if as_given == wanted and not _is_edited_or_added(folder):
+            yield folder, flatten(stored)
+
+
+def _stored_settings(folder: Path) -> dict[str, Any]:
+    """Return the settings of the folder's newest start, from the first file that still has them."""
+    if not (folder / CHECKPOINTS).is_dir() and (folder / CONFIG).exists():
+        raise UserError(f"{folder} has only the results of a run, which cannot go on.")
+    for name in (CONFIG, REQUESTED):
+        with suppress(*_UNREADABLE):
+            return _read(folder / name)
+    return RunFolder(folder).read_config()  # from a checkpoint
+
+
+def _read(file: Path) -> dict[str, Any]:
+    settings = yaml.load(file.read_bytes(), _LOADER)
+    if not settings.keys() >= {"method", "plugin"}:  # they come last
+        raise ValueError(f"{file} is cut short.")
+    return settings
+
+
+def _automatic_settings(folder: Path, stored: dict[str, Any], config: Config) -> dict[str, Any]:
+    """Return the `AUTOMATIC` settings as the folder's command gave them, before the run filled them in."""
+    with suppress(*_UNREADABLE):
+        requested = flatten(_read(folder / REQUESTED))
+        return {key: requested[key] for key in AUTOMATIC}
+    # Without that file, a value counts as left open if this or an earlier release could have filled it in.
+    wanted = flatten(asdict(config))
+    left_open = {key: value for key, value in AUTOMATIC.items() if wanted[key] == value}
+    for name in ("mean", "std"):
+        if f"augment.{name}" in left_open:
+            sources = [_settled(config), *DATASETS.values()]
+            if stored[f"augment.{name}"] not in [getattr(each.augment, name) for each in sources]:
+                del left_open[f"augment.{name}"]
+    return left_open
+
+
+def _settled(config: Config) -> Config:
+    settle_preprocessing(config := deepcopy(config))
+    return config
+
+
+def _is_edited_or_added(folder: Path) -> bool:
+    """Return whether `cpns edit` or an early `cpns add` made the run, which only its checkpoint shows."""
+    checkpoint = None
+    if not (folder / REQUESTED).exists():
+        with suppress(UserError):  # if this folder is chosen, the run's start reports the damage
+            checkpoint = RunFolder(folder).read_checkpoint()
+    if not checkpoint:
+        return False
+    was_added = checkpoint["inherited_tasks"] and not checkpoint["config"]["run"].get("start_from")
+    return bool(checkpoint["edited"] or was_added)
+
+
+def _closest(found: dict[Path, dict[str, Any]], config: Config) -> Path:
+    """Return the folder that differs least from the command in the other settings, such as `runtime.*`."""
+    wanted, prefix = flatten(asdict(_settled(config))), Path(str(config.run.dir)).name.removesuffix("*")
+
+    def distance(folder: Path) -> tuple[bool, int]:
+        differences = sum(found[folder].get(key) != value for key, value in wanted.items())
+        return not folder.name.startswith(prefix), differences
+
+    return min(found, key=distance)
+
+
+def _reserve(pattern: Path, config: Config, taken: set[Path], stack: ExitStack) -> Path:
+    """Create the folder with the lowest free number, unless a job with the same settings has just done so.
+
+    It is renamed into place with its settings inside. That fails if another job was first, so no lock is
+    needed, and no job sees a folder without knowing whose it is.
+    """
+    draft = pattern.with_name(f".{uuid.uuid4().hex}")
+    for missing in reversed([parent for parent in pattern.parents if not parent.exists()]):
+        stack.callback(_remove_if_unused, missing)
+    draft.mkdir(parents=True)
+    try:
+        (draft / REQUESTED).write_text(yaml.safe_dump(asdict(config), sort_keys=False))
+        names = (f"{pattern.name.removesuffix(ANY_NUMBER)}_{number}" for number in count(1))
+        free = (folder for folder in map(pattern.with_name, names) if folder not in taken)
+        while not _rename(draft, folder := next(free)):
+            if any(_matches([folder], config)):
+                return folder
+        stack.callback(_remove_if_unused, folder)
+        return folder
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _rename(draft: Path, folder: Path) -> bool:
+    """Rename `draft`, and return False if another job has taken the name."""
+    try:
+        draft.rename(folder)
+    except OSError as error:
+        if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+            return False
+        raise
+    return True
+
+
+def _remove_if_unused(folder: Path) -> None:
+    with suppress(OSError):
+        if [path.name for path in folder.iterdir()] == [REQUESTED]:
+            (folder / REQUESTED).unlink()
+        folder.rmdir()
