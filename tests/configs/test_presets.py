@@ -1,5 +1,6 @@
 """The published presets against the papers' numbers."""
 
+from dataclasses import asdict
 from itertools import product
 
 import pytest
@@ -11,9 +12,10 @@ from cpns.configs.errors import UserError
 from cpns.configs.methods import METHODS, PLUGINS, check_pair
 from cpns.engine.methods.build import make_method
 from cpns.engine.models.backbones import build_extractor
+from cpns.engine.storage.results import results_from
 from cpns.pipelines.augment.policy import make_policy
 from cpns.pipelines.scenario import split_into_tasks
-from support import PAIRS, SOLVED
+from support import PAIRS, ROOT, SOLVED, checkpoint_of
 
 CLASSES = {"cifar100": 100, "imagenet100": 100, "imagenet1k": 1000, "cub200": 200}
 SINGLE = ("finetune", "lwf", "lwf_replay", "icarl", "bic", "lucir")
@@ -138,3 +140,10 @@ def test_every_other_pair_is_refused_with_the_valid_ones():
         for other_method, other_plugin in PAIRS:
             assert other_plugin != plugin or other_method in str(refusal.value)
             assert other_method != method or other_plugin in str(refusal.value)
+
+
+def test_a_finished_run_records_the_published_preset_that_it_equals():
+    checkpoint = checkpoint_of(ROOT / "tests/fixtures/v4/tagfex-cpns")
+    assert results_from(checkpoint, "head", finished=True)["preset"] is None
+    checkpoint["config"] = asdict(preset("cifar100", "tagfex", "cpns", "split=50-10", "seed=3"))
+    assert results_from(checkpoint, "head", finished=True)["preset"] == "cifar100_tagfex_cpns split=50-10"
