@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from cpns.configs.errors import UserError
-from cpns.pipelines import file_check
+from cpns.pipelines import scan
 from cpns.pipelines.augment.policy import Policy
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loaders import dali_samples
@@ -80,6 +80,6 @@ def test_the_files_of_several_batches_are_opened_at_once(loader, tmp_path, monke
 
 def test_the_start_up_screening_opens_files_at_once(tmp_path, monkeypatch):
     images, together, seen = files(tmp_path, "jpg", 48), threading.Barrier(48), []
-    monkeypatch.setattr(file_check, "require_supported", lambda _: seen.append(together.wait(60)))
+    monkeypatch.setattr(scan, "require_supported", lambda _: seen.append(together.wait(60)))
     unreadable_files(Scenario(["a"], [], images, images.select([])))
     assert sorted(seen) == list(range(48))

@@ -8,9 +8,9 @@ from PIL import Image, ImageFile
 from cpns.configs.errors import UserError
 from cpns.pipelines.augment.pillow_views import evaluation_tensor
 from cpns.pipelines.decode import decode, pillow_limits
-from cpns.pipelines.file_check import CheckLevel, check_file
 from cpns.pipelines.index import Conversion
 from cpns.pipelines.loaders.check import check_loader
+from cpns.pipelines.scan import CheckLevel, check_file
 from loading import (
     PAD,
     RESIZED,
