@@ -33,8 +33,8 @@ class Cpns(Plugin):
             self.projector = self.host.recipe.new_linear(self.host.head.in_features - width, width)
 
     def first_task_changes(self) -> dict[str, Any]:
-        # `lam` weighs the inter-task term, which the first task lacks.
-        names = set(reference.CpnsSettings._fields) - {"lam", *self.settings.unused()}
+        # The first task has no inter-task term.
+        names = set(reference.CpnsSettings._fields) - {"lam", "beta", "objective", *self.settings.unused()}
         return {"cpns": {name: getattr(self.settings, name) for name in names}} if self.settings.intra else {}
 
     def stages(self, task: Task) -> list[Stage]:
