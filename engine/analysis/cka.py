@@ -17,7 +17,7 @@ from cpns.engine.analysis.alignment import SMALLEST_BATCH, layer_alignment
 from cpns.engine.analysis.names import short_names
 from cpns.engine.analysis.table import Cell, Table, printable
 from cpns.engine.inference.trained import TrainedModel, load_model
-from cpns.engine.runs.data import as_the_model_reads, make_scenario
+from cpns.engine.runs.data import convert_for_model, make_scenario
 from cpns.engine.runtime.ranks import choose_device
 from cpns.engine.storage.run_folder import finished_checkpoint
 from cpns.pipelines.datasets.folders import find_images
@@ -73,7 +73,7 @@ def _images(run: Path, model: TrainedModel, folder: Path | None) -> ImageSet:
         return ImageSet(np.zeros(len(paths), np.int64), paths, conversion=model.conversion)
     config = restore_config(finished_checkpoint(run)["config"])
     try:
-        test = as_the_model_reads(make_scenario(config), config).test
+        test = convert_for_model(make_scenario(config), config).test
     except UserError as error:
         error.add_note(f"That is the data of {run}. To use other images, add --data FOLDER.")
         raise

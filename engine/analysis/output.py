@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from cpns.configs.errors import UserError
 from cpns.engine.analysis.table import Table
-from cpns.engine.storage.names import refuse_a_runs_file
+from cpns.engine.storage.names import require_not_run_file
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -56,7 +56,7 @@ def figure_style() -> Iterator[None]:
 
 
 def write(path: Path, content: str | bytes) -> None:
-    refuse_a_runs_file(path)
+    require_not_run_file(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)

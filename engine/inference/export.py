@@ -7,6 +7,7 @@ from copy import deepcopy
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cpns.configs.errors import UserError
 from cpns.engine.inference.trained import TrainedModel, load_model
-from cpns.engine.storage.names import refuse_a_runs_file
+from cpns.engine.storage.names import require_not_run_file
 from cpns.engine.storage.run_folder import atomic_write
 
 _LARGEST_PROTOBUF = 2**31
@@ -30,14 +31,21 @@ def export(run: Path, out: Path, task: int | None, self_contained: bool = False)
         raise UserError(f"Exporting needs more packages: pip install {' '.join(missing)}")
     if out.is_dir() or not out.parent.is_dir():
         raise UserError(f"--out {out} must name a file in a folder that exists.")
-    refuse_a_runs_file(out)
+    require_not_run_file(out)
     model = load_model(run, task)
     try:
         content = to_onnx(model, self_contained)
     except torch.onnx.OnnxExporterError as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UserError(f"PyTorch cannot export this backbone to ONNX: {reason}") from error
-    difference = (_check_pictures if self_contained else _check)(model, content)
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    difference, is_close = (_compare_pictures if self_contained else _compare_logits)(model, session)
+    if not is_close:
+        raise UserError(
+            f"The exported model's outputs differ from PyTorch's by {difference:.3g}. Nothing was written."
+        )
     with atomic_write(out) as file:
         file.write(content)
     return len(model.classes), difference
@@ -94,11 +102,8 @@ def to_onnx(model: TrainedModel, self_contained: bool = False) -> bytes:
 
 
 @torch.no_grad()
-def _check_pictures(model: TrainedModel, content: bytes) -> float:
-    """Return the largest difference from `predict`, on a picture that must shrink and one that must grow."""
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+def _compare_pictures(model: TrainedModel, session: Any) -> tuple[float, bool]:
+    """Return the largest difference from `predict` on two sizes of picture, and whether it passes."""
     patches = Image.fromarray(np.random.default_rng(0).integers(256, size=(6, 6, 3), dtype=np.uint8))
     side, differences = model.policy.size, []
     for size in ((3 * side + 1, 2 * side), (side // 2 + 1, side + 3)):
@@ -108,35 +113,18 @@ def _check_pictures(model: TrainedModel, content: bytes) -> float:
         differences += [
             np.abs(ours - theirs.numpy()).max() for ours, theirs in zip(exported, expected, strict=True)
         ]
-    if not (difference := float(np.max(differences))) <= 0.02:
-        raise UserError(
-            f"The exported model's outputs differ from PyTorch's by {difference:.3g}. Nothing was written."
-        )
-    return difference
-
-
-def _check(model: TrainedModel, content: bytes) -> float:
-    """Return the largest difference of the two models' logits, at another batch size than the one traced."""
-    import onnxruntime
-
-    images = torch.randn(
-        3, 3, model.policy.size, model.policy.size, generator=torch.Generator().manual_seed(0)
-    )
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    (exported,) = session.run(None, {"images": images.numpy()})
-    with torch.no_grad():
-        expected = model(images).numpy()
-    difference = float(np.abs(exported - expected).max())
-    if not (
-        difference <= 1e-3 * max(1, np.abs(expected).max()) or difference <= 10 * _rounding(model, images)
-    ):
-        raise UserError(
-            f"The exported model's logits differ from PyTorch's by {difference:.3g}. Nothing was written."
-        )
-    return difference
+    return (difference := float(np.max(differences))), difference <= 0.02
 
 
 @torch.no_grad()
-def _rounding(model: TrainedModel, images: torch.Tensor) -> float:
-    """Return PyTorch's rounding error in fp32, which a deep, barely trained network magnifies greatly."""
-    return float((model(images) - deepcopy(model).double()(images.double())).abs().max())
+def _compare_logits(model: TrainedModel, session: Any) -> tuple[float, bool]:
+    """Return the logits' largest difference at another batch size than was traced, and whether it passes."""
+    side = model.policy.size
+    images = torch.randn(3, 3, side, side, generator=torch.Generator().manual_seed(0))
+    (exported,), expected = session.run(None, {"images": images.numpy()}), model(images)
+    difference = float(np.abs(exported - expected.numpy()).max())
+    if difference <= 1e-3 * max(1, float(expected.abs().max())):
+        return difference, True
+    # A deep network that has hardly trained magnifies PyTorch's own rounding a million times.
+    rounding = float((expected - deepcopy(model).double()(images.double())).abs().max())
+    return difference, difference <= 10 * rounding

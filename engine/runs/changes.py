@@ -8,27 +8,25 @@ from cpns.configs.schema import keys_where, learning_settings
 
 Changes = dict[str, tuple[Any, Any]]  # by dotted name: the earlier and the present value
 
-_NOT_LEARNT = keys_where(mutable=True) - {"run.dir"}
+_MUTABLE = sorted(key for key in keys_where(mutable=True) if "." in key and key != "run.dir")
+_MACHINE = ("runtime", "data.loader", "data.workers")
+_OUTPUT = (
+    "name",
+    "log_every",
+    "save_every",
+    "profile_steps",
+    "held_out_per_class",
+    "keep_images",
+    "keep_tasks",
+)
+_LEARNING = ("seed", "train.", "memory.", "bank.", "eval.", "scenario.increment", "method.lam")
+_IMAGES = ("data.transparency", "data.bit_depth", "data.name", "augment.flip", "augment.brightness")
 # By command, as prefixes of the settings' names.
 _CHANGEABLE = {
-    "resume": (
-        "runtime",
-        *sorted(key for key in _NOT_LEARNT if "." in key and not key.startswith("runtime")),
-    ),
-    "eval": ("runtime", "eval.batch_size", "data.root", "data.loader", "data.workers", "run.source"),
+    "resume": ("runtime", *(key for key in _MUTABLE if not key.startswith("runtime"))),
+    "eval": (*_MACHINE, "eval.batch_size", "data.root", "run.source"),
     # The others describe the model that exists, or a dataset that is no longer read.
-    "add": (
-        *("seed", "train.", "memory.", "bank.", "eval.", "runtime", "scenario.increment", "data.loader"),
-        *("data.workers", "data.transparency", "data.bit_depth", "data.name", "run.log_every"),
-        *(
-            "run.save_every",
-            "run.profile_steps",
-            "run.held_out_per_class",
-            "run.keep_images",
-            "run.keep_tasks",
-        ),
-        *("run.name", "augment.flip", "augment.brightness", "augment.strong", "method.lam"),
-    ),
+    "add": (*_LEARNING, *_IMAGES, "augment.strong", *_MACHINE, *(f"run.{name}" for name in _OUTPUT)),
 }
 
 

@@ -42,7 +42,7 @@ def make_scenario(config: Config, ranks: Ranks | None = None, is_new: bool = Fal
     return build_scenario(dataset, order, tasks, data.validation)
 
 
-def as_the_model_reads(scenario: Scenario, config: Config, any_size: bool = False) -> Scenario:
+def convert_for_model(scenario: Scenario, config: Config, any_size: bool = False) -> Scenario:
     """Give the images their conversion to RGB and, for a model of one small size, `predict`'s crop."""
     is_cut = config.augment.crop == "pad" and (config.data.is_user_data or any_size)
     fit = partial(central_crop, policy=make_policy(config)) if is_cut else None

@@ -22,7 +22,7 @@ from cpns.engine.inference.trained import rebuild_method
 from cpns.engine.methods.base import Method
 from cpns.engine.storage.checkpoint import Checkpoint, TaskRecord
 from cpns.engine.storage.image_archive import copy_images
-from cpns.engine.storage.names import refuse_a_runs_file
+from cpns.engine.storage.names import require_not_run_file
 from cpns.engine.storage.results import results_from
 from cpns.engine.storage.run_folder import RunFolder, finished_checkpoint
 from cpns.pipelines.index import name_list, nfc
@@ -34,7 +34,7 @@ def edit(run: Path, out: Path, remove: Sequence[str], rename: Mapping[str, str])
     if not (remove or rename):
         raise UserError("Say what to change, with --remove CLASS or --rename OLD=NEW.")
     require_outside(out, run, "--out")
-    refuse_a_runs_file(out)
+    require_not_run_file(out)
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise UserError(f"{out} exists already. Choose another --out.")
     source, before = RunFolder(run), finished_checkpoint(run)

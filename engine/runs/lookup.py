@@ -20,6 +20,7 @@ from cpns.configs.identity import ANY_NUMBER, AUTOMATIC, run_identity
 from cpns.configs.schema import Config
 from cpns.configs.stored import restore_config
 from cpns.engine.runs.preprocessing import settle_preprocessing
+from cpns.engine.runs.start import was_added
 from cpns.engine.storage.names import CHECKPOINTS, CONFIG, REQUESTED
 from cpns.engine.storage.run_folder import RunFolder
 
@@ -107,10 +108,7 @@ def _is_edited_or_added(folder: Path) -> bool:
     if not (folder / REQUESTED).exists():
         with suppress(UserError):  # if this folder is chosen, the run's start reports the damage
             checkpoint = RunFolder(folder).read_checkpoint()
-    if not checkpoint:
-        return False
-    was_added = checkpoint["inherited_tasks"] and not checkpoint["config"]["run"].get("start_from")
-    return bool(checkpoint["edited"] or was_added)
+    return checkpoint is not None and was_added(checkpoint)
 
 
 def _closest(found: dict[Path, dict[str, Any]], config: Config) -> Path:

@@ -15,7 +15,7 @@ from cpns.configs.stored import restore_config
 from cpns.engine import __version__
 from cpns.engine.methods.base import Method
 from cpns.engine.methods.build import ExtractorMaker, make_method
-from cpns.engine.runs.data import as_the_model_reads, make_loader, make_scenario
+from cpns.engine.runs.data import convert_for_model, make_loader, make_scenario
 from cpns.engine.runs.preprocessing import settle_preprocessing
 from cpns.engine.runs.start import Start
 from cpns.engine.runtime.choices import resolve_runtime
@@ -83,7 +83,7 @@ def set_up(
     policy, new_extractor = make_policy(config), ExtractorMaker(config, fetch_weights)
     method = make_method(config, new_extractor)
     scenario = start.scenario or make_scenario(config, ranks, is_new=start.kind == "new")
-    scenario = as_the_model_reads(scenario, config, any_size)
+    scenario = convert_for_model(scenario, config, any_size)
     steps = partial(estimate_steps, config, scenario, start.inherited_tasks)
     runtime = resolve_runtime(config, ranks, steps, method.capturable)
     if start.precision:

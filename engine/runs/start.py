@@ -68,14 +68,18 @@ def find_start(
     return start
 
 
+def was_added(checkpoint: Checkpoint) -> bool:
+    """Return whether `cpns add` or `cpns edit` made the run from another one."""
+    return bool(checkpoint["inherited_tasks"]) and not checkpoint["config"]["run"].get("start_from")
+
+
 def require_known_origin(folder: Path, checkpoint: Checkpoint, config: Config) -> None:
     """Refuse a run whose images cannot be found again from these settings."""
     if checkpoint["edited"]:
         raise UserError(
             f"`cpns edit` made the run in {folder}, so it has no images of its own to go back to."
         )
-    was_added = checkpoint["inherited_tasks"] and not checkpoint["config"]["run"].get("start_from")
-    if was_added and not config.run.source:
+    if was_added(checkpoint) and not config.run.source:
         raise UserError(
             f"`cpns add` began {folder} from another run. Name that one with run.source=RUN, "
             "as in `cpns resume` or `cpns eval`. To train anew, use another folder."

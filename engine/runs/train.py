@@ -16,7 +16,7 @@ from cpns.configs.identity import ANY_NUMBER
 from cpns.configs.schema import Config
 from cpns.engine.closed_form.learner import ClosedFormLearner
 from cpns.engine.runs.changes import changed_settings
-from cpns.engine.runs.data import as_the_model_reads, log_classes
+from cpns.engine.runs.data import convert_for_model, log_classes
 from cpns.engine.runs.images import reporting_unreadable, restore_split, verify_images
 from cpns.engine.runs.lookup import choose_folder
 from cpns.engine.runs.preprocessing import settle_bit_depth
@@ -111,7 +111,7 @@ def _open_record(setup: Setup, start: Start, folder: RunFolder, stack: ExitStack
     if scan.faults and start.kind != "resumed":
         raise UnreadableImages(scan.faults)
     settle_bit_depth(config, scan.grey_bits, has_begun=bool(earlier))
-    scenario = as_the_model_reads(setup.scenario, config)
+    scenario = convert_for_model(setup.scenario, config)
     if start.kind != "resumed":  # which `find_start` has locked
         ranks.on_main(lambda: stack.enter_context(folder.claim(empty=True)))
     fingerprint_in = RunFolder(str(config.run.start_from)) if start.kind == "shared" else folder

@@ -12,7 +12,7 @@ _ALL = {CHECKPOINTS, CONFIG, RESULTS, IMAGE_ARCHIVE, FINGERPRINT, UNREADABLE, LO
 _ALL |= {REQUESTED, "tensorboard"}
 
 
-def refuse_a_runs_file(out: Path) -> None:
+def require_not_run_file(out: Path) -> None:
     """Refuse an output that is part of a run, by its name or by where a link leads."""
     for whole in (Path(os.path.abspath(out)), out.resolve()):
         for path in (whole, *whole.parents):

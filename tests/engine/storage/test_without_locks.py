@@ -78,7 +78,7 @@ def test_a_process_that_has_lost_the_folder_writes_nothing_more(tmp_path):
     with (first := RunFolder(tmp_path)).claim():
         (tmp_path / ".lock.lease").unlink()
         with RunFolder(tmp_path).claim():
-            for write in (first.write_results, first.write_checkpoint, first.keep_task):
+            for write in (first.write_results, first.write_checkpoint, first.write_task):
                 with pytest.raises(UserError, match="took over"):
                     write({"progress": None, "history": []})
     assert not list(tmp_path.rglob("*.pt")) and not (tmp_path / "results.json").exists()
