@@ -20,7 +20,10 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--vector", choices=["pdf", "svg"], help="write the figures in this format too")
     options = parser.parse_intermixed_args(arguments)
     from cpns.engine.analysis.cka import write_cka
+    from cpns.pipelines.decode import pillow_limits
 
-    for name, means in write_cka(**vars(options)).items():
+    with pillow_limits():
+        by_run = write_cka(**vars(options))
+    for name, means in by_run.items():
         print(f"{name}, by layer:", *(f"{mean:.3f}" for mean in means))
     print(printable(f"The figure is {options.out / 'cka.png'}"))

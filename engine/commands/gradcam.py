@@ -19,6 +19,8 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--images", type=int, default=8, help="the most to show (default: %(default)s)")
     options = parser.parse_intermixed_args(arguments)
     from cpns.engine.analysis.gradcam import write_gradcam
+    from cpns.pipelines.decode import pillow_limits
 
-    shown, found = write_gradcam(**vars(options))
+    with pillow_limits():
+        shown, found = write_gradcam(**vars(options))
     print(printable(f"{options.out} shows {shown} of {found} images."))

@@ -3,7 +3,8 @@
 import argparse
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from cpns.configs.errors import UserError
 from cpns.engine.commands.status import escaped, user_path
@@ -21,21 +22,28 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--task", type=int, metavar="N", help="the model after task N, counted from 1")
     options = parser.parse_intermixed_args(arguments)
     from cpns.engine.inference.predict import predictions
+    from cpns.pipelines.decode import pillow_limits
 
     default_top = 5 if options.json else 1
     top = default_top if options.top is None else options.top
-    answered = skipped = 0
-    # What `api.predict` lists, printed as it comes.
-    for answer in predictions(
+    answers = predictions(
         options.run, options.images, options.task, top, options.batch_size, options.device, options.reject
-    ):
+    )
+    with pillow_limits():
+        _print_answers(answers, options.json)
+
+
+def _print_answers(answers: Iterable[dict[str, Any]], as_json: bool) -> None:
+    """Print each answer as it comes, and raise a UserError at the end if an image could not be read."""
+    answered = skipped = 0
+    for answer in answers:
         if "error" in answer:
             print(f"skipped: {answer['error']}", file=sys.stderr)
             skipped += 1
             continue
         cells = [f"{escaped(each['label'])}\t{each['probability']:.3f}" for each in answer["top"]]
         cells = ["null"] if answer["label"] is None else cells
-        print(json.dumps(answer) if options.json else "\t".join([escaped(answer["path"]), *cells]))
+        print(json.dumps(answer) if as_json else "\t".join([escaped(answer["path"]), *cells]))
         answered += 1
     if skipped:
         raise UserError(f"{skipped} of {answered + skipped} images could not be read.")

@@ -13,7 +13,6 @@ from pathlib import Path
 from cpns.configs.errors import UserError
 from cpns.engine.runtime.launcher import read_placement
 from cpns.engine.runtime.stopping import Stopped
-from cpns.pipelines.decode import pillow_limits
 
 
 def is_main() -> bool:
@@ -42,8 +41,7 @@ def exit_status(command: Callable[[], None]) -> int:
     threading.excepthook = lambda failure: None if isinstance(failure.exc_value, OSError) else hook(failure)
     try:
         start_log()
-        with pillow_limits():
-            command()
+        command()
         sys.stdout.flush()
     except UserError as error:
         print(f"error: {error}", *getattr(error, "__notes__", []), sep="\n", file=sys.stderr)

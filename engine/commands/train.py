@@ -80,8 +80,10 @@ def plan(config: Config) -> None:
     from cpns.engine.analysis.table import format_table
     from cpns.engine.runs.plan import estimate_run
     from cpns.engine.training.progress import duration
+    from cpns.pipelines.decode import pillow_limits
 
-    estimate = estimate_run(config)
+    with pillow_limits():
+        estimate = estimate_run(config)
     if not is_main():
         return
     rows, steps, seconds = [], 0, estimate.start_seconds

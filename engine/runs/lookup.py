@@ -91,8 +91,8 @@ def _automatic_settings(folder: Path, stored: dict[str, Any], config: Config) ->
     left_open = {key: value for key, value in AUTOMATIC.items() if wanted[key] == value}
     for name in ("mean", "std"):
         if f"augment.{name}" in left_open:
-            sources = [_settled(config), *DATASETS.values()]
-            if stored[f"augment.{name}"] not in [getattr(each.augment, name) for each in sources]:
+            defaults = [_settled(config).augment, *(dataset.augment for dataset in DATASETS.values())]
+            if stored[f"augment.{name}"] not in [getattr(augment, name) for augment in defaults]:
                 del left_open[f"augment.{name}"]
     return left_open
 
