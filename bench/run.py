@@ -30,8 +30,8 @@ JOBS = {
     "command": "bench/test_command.py",
     "engine-tests": "tests/engine -m gpu -k 'not apex' -n 4",
     "kernel-tests": "tests/kernels -m 'not slow' -n 4",
-    "loader-tests": "tests/pipelines/test_dali_gpu.py tests/pipelines/test_loaders.py "
-    "tests/engine/training/test_feed.py -m 'not slow'",
+    "loader-tests": "tests/pipelines tests/engine/training/test_prefetch.py "
+    "-k 'test_dali_gpu or test_loader or test_prefetch' -m 'not slow'",
     "two-ranks": "tests/test_two_gpu_ranks.py -n 2",
     "srun": "tests/test_cluster.py -m gpu",
     "cifar": "bench/test_stage.py -k 'one_gpu and cifar100'",
