@@ -1,4 +1,4 @@
-"""The examples of docs/extending.md, as they stand there."""
+"""The manual's examples run as they stand there, and its links lead somewhere."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from cpns.engine import api, cli, load
 from support import ON_CPU, ROOT, logged, results_of
 
 PAGE = (ROOT / "docs/extending.md").read_text()
-METHOD, LAB, LOOP = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+METHOD, LAB = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 COMMANDS = re.findall(r"PYTHONPATH=\. cpns (.*)", PAGE.replace("\\\n", ""))
 
 
@@ -75,7 +75,27 @@ def test_the_walk_through_ends_in_a_table_and_trains_each_seeds_first_task_once(
 
 def test_cpns_in_a_loop_of_ones_own():
     names = {}
-    exec(LOOP, names)
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[-1], names)
     assert (names["logits"].argmax(1) == names["labels"]).float().mean() > 0.95
     assert names["terms"].projection < 0.5 * names["c"].square().sum(1).mean()
     assert names["terms"].intra_risk < 1
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    """Return the anchors that GitHub makes of a page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize(
+    "page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name
+)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), link
