@@ -1,5 +1,9 @@
-"""Work whose outcome must not depend on the number of ranks. `test_ranks.py` runs it under torchrun."""
+"""Work whose outcome must not depend on the number of ranks.
 
+`test_ranks.py` runs `on_ranks.py FOLDER`, which does the work on 1, 2 and 3 ranks, in FOLDER/1 and so on.
+"""
+
+import gc
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 from cpu_graphs import capture_on_cpu, record_on_cpu
+from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 from cpns.configs.errors import UserError
 from cpns.engine.methods.build import make_method
@@ -30,7 +35,7 @@ from cpns.engine.training.step import TrainStep
 from cpns.engine.training.trainer import Trainer
 from cpns.pipelines.datasets.base import load_dataset
 from cpns.pipelines.sampler import rank_slice
-from support import PAIRS, Recording, gradients, make_step, random_images, tiny_config, train
+from support import PAIRS, Recording, free_port, gradients, make_step, random_images, tiny_config, train
 
 BATCHES = {
     "mixed": [0, 6, 3, 7, 5, 4, 6],
@@ -158,8 +163,7 @@ def shared_from_main(ranks):
     return {"listings": load.call_count, "images": images, "error": message, "value": value}
 
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
+def work(folder):
     with join_ranks("cpu") as ranks:
         outcome = {name: one_step(ranks, labels) for name, labels in BATCHES.items()}
         outcome |= {"-".join(pair): one_step(ranks, BATCHES["mixed"], *pair) for pair in PAIRS}
@@ -177,3 +181,26 @@ if __name__ == "__main__":
         if ranks.world_size == 2:
             for name, plugin in PAIRS:
                 train(folder / f"{name}-{plugin}", f"method={name}", f"plugin={plugin}", ranks=ranks)
+
+
+def fork_ranks(count, folder):
+    """Do the work under torchrun's launcher. Forked ranks inherit the imports and the composed settings."""
+    meeting = {
+        "rdzv_backend": "static",
+        "rdzv_endpoint": f"127.0.0.1:{free_port()}",
+        "rdzv_configs": {"rank": 0},
+    }
+    config = LaunchConfig(
+        1, 1, count, run_id="test", max_restarts=0, start_method="fork", local_addr="127.0.0.1", **meeting
+    )
+    folder.mkdir()
+    elastic_launch(config, work)(folder)
+
+
+if __name__ == "__main__":
+    for name, plugin in PAIRS:
+        tiny_config(f"method={name}", f"plugin={plugin}")
+    make_scenario(tiny_config())  # which imports scikit-learn
+    gc.freeze()
+    for count in (1, 2, 3):
+        fork_ranks(count, Path(sys.argv[1], str(count)))

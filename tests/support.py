@@ -186,25 +186,22 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def start_torchrun(*arguments, processes, nodes=1, node=0, port=None):
-    command = [
-        *(
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            f"--nproc-per-node={processes}",
-            f"--nnodes={nodes}",
-        ),
-        *(f"--node-rank={node}", "--master-addr=127.0.0.1", f"--master-port={port or free_port()}"),
-        *map(str, arguments),
-    ]
+def start_python(*arguments, **variables):
+    """Start Python with one thread, the tests' helpers on its path, and these environment variables."""
     environment = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tests"), "GLOO_SOCKET_IFNAME": "lo"}
     environment["PYTHONPATH"] += os.pathsep + os.environ.get("PYTHONPATH", "")
-    # NCCL lets two ranks share a GPU if it takes them for two hosts.
-    environment |= {"NCCL_HOSTID": f"node{node}", "NCCL_SOCKET_IFNAME": "lo"}
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen(
-        command, env=os.environ | environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        [sys.executable, *map(str, arguments)], env=os.environ | environment | variables, **output
     )
+
+
+def start_torchrun(*arguments, processes, nodes=1, node=0, port=None):
+    layout = f"--nproc-per-node={processes}", f"--nnodes={nodes}", f"--node-rank={node}"
+    address = "--master-addr=127.0.0.1", f"--master-port={port or free_port()}"
+    # NCCL lets two ranks share a GPU if it takes them for two hosts.
+    nccl = {"NCCL_HOSTID": f"node{node}", "NCCL_SOCKET_IFNAME": "lo"}
+    return start_python("-m", "torch.distributed.run", *layout, *address, *arguments, **nccl)
 
 
 def start_two_nodes(*arguments):

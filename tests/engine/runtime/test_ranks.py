@@ -2,15 +2,15 @@ import pytest
 import torch
 
 from on_ranks import BATCHES
-from support import PAIRS, ROOT, checkpoint_of, finish, logged, results_of, same_weights, start_torchrun
+from support import PAIRS, ROOT, checkpoint_of, finish, logged, results_of, same_weights, start_python
 
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    folders = {count: tmp_path_factory.mktemp(f"ranks{count}") for count in (1, 2, 3)}
-    for count, folder in folders.items():
-        finish(start_torchrun(ROOT / "tests/on_ranks.py", folder, processes=count))
-    return folders
+    home = tmp_path_factory.mktemp("ranks")
+    # A process that has seen a GPU cannot safely fork.
+    finish(start_python(ROOT / "tests/on_ranks.py", home, CUDA_VISIBLE_DEVICES=""), timeout=1200)
+    return {count: home / str(count) for count in (1, 2, 3)}
 
 
 def outcomes(folders, count, name):
