@@ -1,10 +1,16 @@
 import gc
 import os
+import re
 from collections import Counter
+from copy import deepcopy
+from functools import cache
 
 import pytest
 import torch
 from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
+
+from cpns.configs.overrides import compose
 
 # Triton reads this when a kernel is defined, so it must be set before any test imports one.
 if not torch.cuda.is_available():
@@ -36,6 +42,30 @@ def fast_paths_must_hold_on_a_gpu(request):
         request.getfixturevalue("monkeypatch").setattr(
             "cpns.engine.runtime.runtime.Runtime.give_up", lambda _, path, why: pytest.fail(f"{path}: {why}")
         )
+
+
+FOLDER_OVERRIDE = re.compile(r"(?P<key>run\.dir|run\.start_from|data\.root)='(?P<path>/[\w/.-]+)'")
+composed = cache(compose)
+
+
+def compose_once(config_name, overrides):
+    """Compose as Hydra does, but only once for commands that differ in nothing but their folders."""
+    if any(override.startswith("hydra.searchpath=") for override in overrides):  # whose files may change
+        return compose(config_name, overrides)
+    folders = {each: match for each in overrides if (match := FOLDER_OVERRIDE.fullmatch(each))}
+    tree = deepcopy(composed(config_name, tuple(each for each in overrides if each not in folders)))
+    for match in folders.values():
+        OmegaConf.update(tree, match["key"], match["path"])
+    return tree
+
+
+@pytest.fixture(autouse=True, scope="module")
+def reuse_composed_settings(request):
+    """Composing takes longer than a tiny run. The tests of `configs/` always compose anew."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.parent.name != "configs":
+            patch.setattr("cpns.configs.compose.compose", compose_once)
+        yield
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -6,9 +6,11 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import nullcontext
 from copy import deepcopy
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -50,10 +52,12 @@ def tiny_config(*overrides):
     return deepcopy(_composed(overrides))
 
 
-def train(folder, *overrides, ranks=CPU):
+def train(folder, *overrides, ranks=CPU, flops=False):
+    """Train a tiny run. Counting its FLOPs takes as long as its training, so a test has to ask for that."""
     config = tiny_config(*overrides)
     config.run.dir = str(folder)
-    return run(config, ranks)
+    with nullcontext() if flops else patch("cpns.engine.runs.train.count_run", return_value={}):
+        return run(config, ranks)
 
 
 def checkpoint_of(folder):

@@ -1,8 +1,12 @@
+from functools import cache
+
 import pytest
 import torch
 
 from on_ranks import BATCHES
 from support import PAIRS, ROOT, checkpoint_of, finish, logged, results_of, same_weights, start_python
+
+load_once = cache(torch.load)
 
 
 @pytest.fixture(scope="module")
@@ -14,7 +18,7 @@ def folders(tmp_path_factory):
 
 
 def outcomes(folders, count, name):
-    return [torch.load(folders[count] / f"rank{rank}.pt")[name] for rank in range(count)]
+    return [load_once(folders[count] / f"rank{rank}.pt")[name] for rank in range(count)]
 
 
 @pytest.mark.parametrize("count", [2, 3])

@@ -50,21 +50,14 @@ def pictures(tmp_path_factory):
     return "data.dataset=folder", f"data.root={root}"
 
 
-def uncounted(monkeypatch):
-    monkeypatch.setattr("cpns.engine.runs.train.count_run", lambda *_: {})
-
-
 @pytest.mark.parametrize(
     ("method", "plugin"),
     [pytest.param(*pair, marks=() if pair in QUICK else pytest.mark.slow) for pair in PAIRS],
 )
-def test_the_count_is_what_pytorch_counts_in_a_whole_plain_run(
-    tmp_path, monkeypatch, pictures, method, plugin
-):
+def test_the_count_is_what_pytorch_counts_in_a_whole_plain_run(tmp_path, pictures, method, plugin):
     settings = (f"method={method}", f"plugin={plugin}", *(BANK if method == "der" else ()), *pictures, *PLAIN)
     config = tiny_config(*settings, "train.min_steps=21")
     counted = sum(sum(task.parts.values()) for task in count_run(config, make_scenario(config)).values())
-    uncounted(monkeypatch)
     with FlopCounterMode(display=False) as counter:
         train(tmp_path, *settings, "train.min_steps=21")
     # A stage's preparation counts only with its pass through the extractor, and GeoDL is no parabola.
@@ -143,8 +136,7 @@ def test_counting_changes_no_result_and_no_random_state(tmp_path, monkeypatch, s
     config = tiny_config(*settings)
     scenario, state = make_scenario(config), torch.get_rng_state()
     assert count_run(config, scenario) and torch.equal(state, torch.get_rng_state())
-    train(tmp_path / "counted", *settings)
-    uncounted(monkeypatch)
+    train(tmp_path / "counted", *settings, flops=True)
     monkeypatch.setattr(FlopCounterMode, "__enter__", lambda counter: counter)
     monkeypatch.setattr(FlopCounterMode, "__exit__", lambda *_: None)
     assert train(tmp_path / "uncounted", *settings)["pflop"] is None
@@ -152,7 +144,7 @@ def test_counting_changes_no_result_and_no_random_state(tmp_path, monkeypatch, s
 
 
 def test_the_count_is_the_plans_with_any_runtime_and_after_a_resume(tmp_path, monkeypatch, capsys):
-    whole = train(tmp_path / "whole", "runtime=plain")["pflop"]
+    whole = train(tmp_path / "whole", "runtime=plain", flops=True)["pflop"]
     write = RunFolder.write_checkpoint
 
     def stop_inside_the_second_task(folder, checkpoint):
@@ -163,9 +155,9 @@ def test_the_count_is_the_plans_with_any_runtime_and_after_a_resume(tmp_path, mo
     other = ("runtime.steps_ahead=2", "eval.batch_size=50", "run.save_every=0")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(RunFolder, "write_checkpoint", stop_inside_the_second_task)
-        train(tmp_path / "stopped", *other)
+        train(tmp_path / "stopped", *other, flops=True)
     assert 0 < results_of(tmp_path / "stopped")["pflop"] < whole
-    assert train(tmp_path / "stopped", *other)["pflop"] == whole
+    assert train(tmp_path / "stopped", *other, flops=True)["pflop"] == whole
     assert command("train", *TINY, *ON_CPU, "--plan") == 0
     assert float(re.search(r"(\S+) PFLOP", capsys.readouterr().out)[1]) == pytest.approx(whole, rel=1e-3)
 
@@ -173,7 +165,7 @@ def test_the_count_is_the_plans_with_any_runtime_and_after_a_resume(tmp_path, mo
 @pytest.mark.slow
 def test_two_ranks_count_as_one_does(tmp_path):
     finish(start_torchrun("-m", "cpns.engine.train", *TINY, *ON_CPU, f"run.dir={tmp_path}/two", processes=2))
-    assert results_of(tmp_path / "two")["pflop"] == train(tmp_path / "one")["pflop"] > 0
+    assert results_of(tmp_path / "two")["pflop"] == train(tmp_path / "one", flops=True)["pflop"] > 0
 
 
 @pytest.mark.gpu
@@ -198,6 +190,7 @@ class NeedsRealImages(Finetune):
 
 
 def test_a_method_that_cannot_be_counted_still_trains(tmp_path, caplog):
-    results = train(tmp_path, "method=custom", f"method._target_={__name__}.NeedsRealImages", "plugin=none")
+    settings = ("method=custom", f"method._target_={__name__}.NeedsRealImages", "plugin=none")
+    results = train(tmp_path, *settings, flops=True)
     assert results["finished"] and results["pflop"] is None
     assert "arithmetic cannot be counted" in caplog.text
