@@ -13,6 +13,7 @@ from cpns.configs.schema import TIMM_PREFIX
 from cpns.engine.closed_form.pending import find_pending
 from cpns.engine.closed_form.store import FeatureStore
 from cpns.engine.evaluation.metrics import Scores, score
+from cpns.engine.methods.probe import trained_modules
 from cpns.engine.storage.checkpoint import Progress, StagePosition, TrainState
 from cpns.engine.training.flop_counter import flop_counter
 from cpns.engine.training.learner import Learner, Save, TrainContext
@@ -67,9 +68,8 @@ class ClosedFormLearner(Learner):
     def _check_backbone(self, task: Task) -> None:
         """Stored features are valid only while the backbone stays as the first task left it."""
         method, model = self.context.method, self.context.config.model
-        groups = [group for stage in method.stages(task) for group in stage.groups]
-        trained = {weight for group in groups for module in group.modules for weight in module.parameters()}
-        is_trained = not trained.isdisjoint(method.classifier().extractors.parameters())
+        trained = {weight for stage in method.stages(task) for weight in trained_modules(stage).parameters()}
+        is_trained = any(not trained.isdisjoint(each.parameters()) for each in method.classifier().extractors)
         if is_trained and task.index:
             raise UserError(
                 f"{type(method).__name__} trains its backbone in task {task.index + 1}, so the stored "

@@ -5,6 +5,7 @@ Ours declare it in `Method.first_task_signature`. A user's class that does not i
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from cpns.configs.schema import Config
 from cpns.engine.methods.base import Method, Stage, TaskData
 from cpns.engine.methods.build import grow, make_method
 from cpns.engine.methods.probe import agree, stage_losses, synthetic_batch, trained_modules
-from cpns.engine.models.backbones import pool
+from cpns.engine.models.backbones import Extractor, pool
 from cpns.engine.plugins.base import Plugin
 from cpns.pipelines.scenario import Task
 
@@ -62,9 +63,7 @@ class FirstTask:
             images, labels = synthetic_batch(stage, self.task, size, keeps_old=False)
             with torch.no_grad():
                 counts = 1 + torch.arange(self.task.num_seen)
-                stage.prepare(
-                    TaskData(counts, labels, lambda extractor, view=images[0]: pool(extractor(view)))
-                )  # type: ignore[misc]
+                stage.prepare(TaskData(counts, labels, partial(_features, images[0])))
                 stage.before_epoch()
             torch.default_generator.manual_seed(0)
             parameters = list(trained_modules(stage).requires_grad_(True).parameters())
@@ -76,6 +75,10 @@ class FirstTask:
         with torch.no_grad():
             images = torch.linspace(-1, 1, 3 * size**2).view(1, 3, size, size).double()
             return [*found, self.method.double().eval().classifier()(images)], is_inert
+
+
+def _features(images: Tensor, extractor: Extractor) -> Tensor:
+    return pool(extractor(images))
 
 
 def _outline(stage: Stage) -> Any:
