@@ -94,6 +94,8 @@ def explain(error: Exception, given: Iterable[str]) -> UserError:
         return UserError(str(error).strip().partition("\n")[0])
     if not isinstance(cause, ConfigKeyError | ConfigAttributeError):
         reason = str(cause).partition("\n")[0]
+        if not cause.full_key:  # OmegaConf does not say where a mapping has met a list
+            return UserError(f"Cannot read one of {', '.join(given)}: {reason}.")
         return UserError(f"Bad setting {cause.full_key}: {reason}.")
     known = [*GROUPS, *(key for key, _, _ in Config().walk())]
     section = str(cause.full_key).rpartition(".")[0]
