@@ -19,14 +19,18 @@ from cpns.configs.fields import flatten
 from cpns.configs.identity import ANY_NUMBER, AUTOMATIC, run_identity
 from cpns.configs.schema import Config
 from cpns.configs.stored import restore_config
+from cpns.engine.runs.data import make_scenario
 from cpns.engine.runs.preprocessing import settle_preprocessing
 from cpns.engine.runs.start import was_added
 from cpns.engine.storage.names import CHECKPOINTS, CONFIG, REQUESTED
 from cpns.engine.storage.run_folder import RunFolder
+from cpns.pipelines.scan import scan_images
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, and every run's file is read
 # What reading another run can raise, if its files are damaged, foreign or from a later release.
 _UNREADABLE = (OSError, UserError, yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError)
+# These may change in a run, which then rewrites or deletes some of its files.
+_OUTPUTS = ("scenario.max_tasks", "run.name", "run.keep_images", "run.held_out_per_class")
 
 
 def choose_folder(config: Config, stack: ExitStack) -> str:
@@ -56,12 +60,13 @@ def _matches(folders: list[Path], config: Config) -> Iterator[tuple[Path, dict[s
             # Most folders are ruled out here, before the slow step of adding today's defaults.
             if any(identity[key] != wanted[key] for key in identity.keys() & wanted.keys() - {*AUTOMATIC}):
                 continue
-            stored = asdict(restore_config(stored))
-            as_given = run_identity(stored) | _automatic_settings(folder, flatten(stored), config)
+            stored = asdict(restored := restore_config(stored))
+            as_given = run_identity(stored) | _automatic_settings(folder, restored, config)
         except _UNREADABLE:
             continue
-        if as_given == wanted and not _is_edited_or_added(folder):
-            yield folder, flatten(stored)
+        flat = flatten(stored)
+        if as_given == wanted and not _would_alter(folder, flat, config) and not _is_edited_or_added(folder):
+            yield folder, flat
 
 
 def _stored_settings(folder: Path) -> dict[str, Any]:
@@ -81,20 +86,41 @@ def _read(file: Path) -> dict[str, Any]:
     return settings
 
 
-def _automatic_settings(folder: Path, stored: dict[str, Any], config: Config) -> dict[str, Any]:
+def _automatic_settings(folder: Path, stored: Config, config: Config) -> dict[str, Any]:
     """Return the `AUTOMATIC` settings as the folder's command gave them, before the run filled them in."""
     with suppress(*_UNREADABLE):
         requested = flatten(_read(folder / REQUESTED))
         return {key: requested[key] for key in AUTOMATIC}
-    # Without that file, a value counts as left open if this or an earlier release could have filled it in.
+    # Without that file, a value counts as left open only if the run would have filled it in by itself.
     wanted = flatten(asdict(config))
-    left_open = {key: value for key, value in AUTOMATIC.items() if wanted[key] == value}
-    for name in ("mean", "std"):
-        if f"augment.{name}" in left_open:
-            defaults = [_settled(config).augment, *(dataset.augment for dataset in DATASETS.values())]
-            if stored[f"augment.{name}"] not in [getattr(augment, name) for augment in defaults]:
-                del left_open[f"augment.{name}"]
-    return left_open
+    return {
+        key: value for key, value in AUTOMATIC.items() if wanted[key] == value and _is_automatic(key, stored)
+    }
+
+
+def _is_automatic(key: str, stored: Config) -> bool:
+    """Return whether a stored run's value is the one that it would have got with `key` left open."""
+    section, name = key.split(".")
+    value = getattr(getattr(stored, section), name)
+    if value is None or stored.run.start_from:  # which gives it the other run's values, and no others
+        return True
+    if (stored.data.transparency, stored.data.bit_depth) == ("drop", 16):  # how the first release is read
+        return section == "data" or value in [getattr(each.augment, name) for each in DATASETS.values()]
+    if name == "bit_depth":
+        return value == scan_images(make_scenario(stored), stored.data.is_user_data).grey_bits
+    left_open = deepcopy(stored)
+    setattr(getattr(left_open, section), name, AUTOMATIC[key])
+    return value == getattr(getattr(_settled(left_open), section), name)
+
+
+def _would_alter(folder: Path, stored: dict[str, Any], config: Config) -> bool:
+    """Return whether the folder has a name of the user's, and this command would change what it holds."""
+    wanted = flatten(asdict(config))
+    return not _is_named_for(folder, config) and any(stored[key] != wanted[key] for key in _OUTPUTS)
+
+
+def _is_named_for(folder: Path, config: Config) -> bool:
+    return folder.name.startswith(Path(str(config.run.dir)).name.removesuffix("*"))
 
 
 def _settled(config: Config) -> Config:
@@ -113,11 +139,11 @@ def _is_edited_or_added(folder: Path) -> bool:
 
 def _closest(found: dict[Path, dict[str, Any]], config: Config) -> Path:
     """Return the folder that differs least from the command in the other settings, such as `runtime.*`."""
-    wanted, prefix = flatten(asdict(_settled(config))), Path(str(config.run.dir)).name.removesuffix("*")
+    wanted = flatten(asdict(_settled(config)))
 
     def distance(folder: Path) -> tuple[bool, int]:
         differences = sum(found[folder].get(key) != value for key, value in wanted.items())
-        return not folder.name.startswith(prefix), differences
+        return not _is_named_for(folder, config), differences
 
     return min(found, key=distance)
 

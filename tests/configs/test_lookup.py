@@ -9,9 +9,11 @@ from functools import cache
 from pathlib import Path
 from threading import Barrier
 
+import numpy as np
 import pytest
 import torch
 import yaml
+from PIL import Image
 
 from cpns.configs.compose import load_config
 from cpns.configs.identity import run_identity
@@ -94,8 +96,35 @@ def test_a_normalisation_that_was_named_is_not_taken_for_the_backbones():
     named = store("named", *photos, "augment.mean=[0,0,0]")
     assert folder_of(*photos) != named
     shutil.rmtree("runs")
-    first_release = store("first", *photos, "augment.mean=[0.485,0.456,0.406]", "data.transparency=drop")
+    of_the_dataset = (*photos, "augment.mean=[0.485,0.456,0.406]")
+    named = store("named", *of_the_dataset)
+    assert folder_of(*photos) != named
+    shutil.rmtree("runs")
+    first_release = store("first", *of_the_dataset, "data.transparency=drop", "data.bit_depth=16")
     assert folder_of(*photos) == first_release
+
+
+@pytest.mark.parametrize("given", ["data.transparency=drop", "data.bit_depth=14", "data.bit_depth=16"])
+def test_a_named_way_to_read_images_is_not_taken_for_the_automatic_one(given):
+    twelve_bits = iter(np.random.default_rng(0).integers(4096, size=(40, 20, 20), dtype=np.uint16))
+    write_classes(Path("photos"), picture=lambda _: Image.fromarray(next(twelve_bits)))
+    named = store("a", *OWN, given)
+    automatic = store("b", *OWN, "data.bit_depth=12")
+    assert (folder_of(*OWN), folder_of(*OWN, given)) == (automatic, named)
+    shutil.rmtree(automatic)
+    assert folder_of(*OWN) != named
+
+
+@pytest.mark.parametrize(
+    "output", ["run.name=Mine", "run.keep_images=false", "run.held_out_per_class=50", "scenario.max_tasks=1"]
+)
+def test_a_folder_that_its_user_named_is_not_taken_by_a_command_that_would_change_its_files(output):
+    mine = store("mine", *OWN, output)
+    assert folder_of(*OWN, output) == mine
+    assert folder_of(*OWN) != mine
+    shutil.rmtree("runs")
+    mine = store("mine", *OWN)
+    assert folder_of(*OWN, output) != mine
 
 
 def test_a_run_that_was_edited_or_added_to_is_not_taken():
