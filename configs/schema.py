@@ -84,21 +84,26 @@ class DataSettings(Settings):
 
 @dataclass
 class AugmentSettings(Settings):
-    """How views are made. The defaults suit photos, a dataset may change them, and `Policy` checks them."""
+    """How views are made. The defaults suit photos, and a dataset may change them."""
 
-    crop: str = "resized"
-    padding: int = setting(0, _SIDE)
-    fill: int = 0
-    min_area: float = 0.08
-    interpolation: str = "bilinear"
-    eval_crop: float = 0.875
+    crop: str = setting("resized", one_of("pad", "resized"))
+    padding: int = setting(0, NOT_NEGATIVE, _SIDE)
+    fill: int = setting(0, NOT_NEGATIVE, at_most(255))
+    min_area: float = setting(0.08, POSITIVE, at_most(1))
+    interpolation: str = setting("bilinear", one_of("bilinear", "bicubic"))
+    eval_crop: float = setting(0.875, Rule("from 0.25 to 1", lambda share: 0.25 <= share <= 1))
     flip: bool = True
-    brightness: float = 63 / 255
+    brightness: float = setting(63 / 255, NOT_NEGATIVE, at_most(1))
     strong: bool = False
-    autoaugment: str = "imagenet"
-    cutout: int = setting(0, _SIDE)
+    autoaugment: str = setting("imagenet", one_of("none", "cifar10", "imagenet"))
+    cutout: int = setting(0, NOT_NEGATIVE, _SIDE)
     mean: list[float] | None = setting([0.485, 0.456, 0.406])  # null: a timm backbone's own
-    std: list[float] | None = setting([0.229, 0.224, 0.225])
+    std: list[float] | None = setting([0.229, 0.224, 0.225], POSITIVE)
+
+    def check(self) -> None:
+        for name, values in (("mean", self.mean), ("std", self.std)):
+            if values is not None and len(values) != 3:
+                raise UserError(f"augment.{name} is {values}, and must be three numbers.")
 
     def unused(self) -> dict[str, str]:
         of_the_other_crop = ["min_area", "eval_crop"] if self.crop == "pad" else ["padding", "fill"]

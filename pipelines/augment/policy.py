@@ -1,11 +1,8 @@
 """How images become a network's input. `draws` turns a policy and seeds into each view's parameters."""
 
-import math
 from dataclasses import asdict, dataclass
 
-from cpns.configs.errors import UserError
 from cpns.configs.schema import Config
-from cpns.pipelines.augment.autoaugment import SUB_POLICIES
 from cpns.pipelines.index import Conversion
 
 
@@ -24,26 +21,6 @@ class Policy:
     min_area: float = 0.08  # the smallest share of an image that a "resized" crop covers
     interpolation: str = "bilinear"  # or "bicubic"
     eval_crop: float = 0.875  # the share of the shorter side that a "resized" evaluation view keeps
-
-    def __post_init__(self) -> None:
-        tables = ("none", *SUB_POLICIES)
-        rules = {
-            "size": (self.size >= 1, "at least 1"),
-            "crop": (self.crop in ("pad", "resized"), "pad or resized"),
-            "padding": (self.padding >= 0, "0 or more"),
-            "fill": (0 <= self.fill <= 255, "from 0 to 255"),
-            "min_area": (0 < self.min_area <= 1, "above 0 and at most 1"),
-            "interpolation": (self.interpolation in ("bilinear", "bicubic"), "bilinear or bicubic"),
-            "eval_crop": (0.25 <= self.eval_crop <= 1, "from 0.25 to 1"),
-            "brightness": (0 <= self.brightness <= 1, "from 0 to 1"),
-            "autoaugment": (self.autoaugment in tables, f"one of {', '.join(tables)}"),
-            "cutout": (self.cutout >= 0, "0 or more"),
-            "mean": (len(self.mean) == 3 and all(map(math.isfinite, self.mean)), "three numbers"),
-            "std": (len(self.std) == 3 and all(0 < s < math.inf for s in self.std), "three positive numbers"),
-        }
-        for name, (holds, wanted) in rules.items():
-            if not holds:
-                raise UserError(f"augment.{name} is {getattr(self, name)!r}. It must be {wanted}.")
 
     def evaluation_window(self, height: int, width: int) -> tuple[int, int, int, int]:
         """Return the height and width to resize to, and the top and left of the central crop.

@@ -10,12 +10,13 @@ from cpns.configs.errors import UserError
 from cpns.configs.fields import POSITIVE, one_of, setting
 from cpns.configs.methods import ENTRIES, CpnsSettings, default_settings
 from cpns.configs.published import matching_preset
-from cpns.configs.schema import learning_settings
+from cpns.configs.schema import AugmentSettings, learning_settings
 from cpns.configs.stored import restore_config
 from cpns.engine import cli
 from cpns.engine.methods.build import make_method
 from cpns.engine.methods.lucir import Lucir
 from cpns.kernels.cpns.reference import DISTANCES, SURROGATES
+from cpns.pipelines.augment.autoaugment import SUB_POLICIES
 from support import ON_CPU, TINY
 
 
@@ -70,6 +71,19 @@ def test_paths_need_no_quoting(path):
         ("scenario.increment=[2,0]", "above 0"),
         ("scenario.increment=two", "whole number"),
         ("split=50-10", "not a published split of digits"),
+        ("data.image_size=0", "data.image_size is 0"),
+        ("augment.crop=centre", "augment.crop is 'centre', and must be one of pad, resized"),
+        ("augment.padding=-1", "augment.padding is -1"),
+        ("augment.fill=256", "augment.fill is 256"),
+        ("augment.min_area=0", "augment.min_area is 0"),
+        ("augment.interpolation=nearest", "augment.interpolation is 'nearest'"),
+        ("augment.eval_crop=0.1", "augment.eval_crop is 0.1"),
+        ("augment.brightness=nan", "augment.brightness is nan"),
+        ("augment.autoaugment=cifar100", "augment.autoaugment is 'cifar100'"),
+        ("augment.cutout=-2", "augment.cutout is -2"),
+        ("augment.mean=[0.5]", "augment.mean is .*three numbers"),
+        ("augment.mean=[]", "augment.mean is .*three numbers"),
+        ("augment.std=[1,0,1]", "augment.std is .*above 0"),
         ("seed", "key=value"),
         ("seed=[1", "Cannot read"),
     ],
@@ -144,6 +158,11 @@ def test_the_choices_of_cpns_are_those_that_the_loss_has():
     rules = {key: traits.rules for key, _, traits in CpnsSettings().walk()}
     assert rules["distance"][0].wanted == one_of(*DISTANCES).wanted
     assert rules["surrogate"][0].wanted == one_of(*SURROGATES).wanted
+
+
+def test_the_choices_of_autoaugment_are_the_tables_that_exist():
+    rules = {key: traits.rules for key, _, traits in AugmentSettings().walk()}
+    assert rules["autoaugment"][0].wanted == one_of("none", *SUB_POLICIES).wanted
 
 
 class Wider(Lucir):

@@ -6,7 +6,6 @@ import torch
 from scipy import stats
 from torchvision.transforms import AutoAugment, AutoAugmentPolicy, RandomResizedCrop
 
-from cpns.configs.errors import UserError
 from cpns.kernels.augment.params import Op
 from cpns.pipelines.augment.autoaugment import SUB_POLICIES, strength
 from cpns.pipelines.augment.draws import draw_crop_boxes, draw_params
@@ -93,21 +92,3 @@ def test_crop_boxes_are_distributed_as_torchvisions(shape, min_area):
 
     for our_values, their_values in zip(statistics(ours), statistics(theirs), strict=True):
         assert stats.ks_2samp(our_values, their_values, method="asymp").pvalue > 1e-3
-
-
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("size", 0),
-        ("crop", "centre"),
-        ("padding", -1),
-        ("brightness", float("nan")),
-        ("autoaugment", "cifar100"),
-        ("cutout", -2),
-        ("mean", (0.5,)),
-        ("std", (1, 0, 1)),
-    ],
-)
-def test_a_bad_setting_is_named(name, value):
-    with pytest.raises(UserError, match=f"augment.{name} is"):
-        replace(STRONG, **{name: value})
