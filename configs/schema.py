@@ -265,6 +265,8 @@ class Config(Settings):
     def check(self) -> None:
         if None in (self.augment.mean, self.augment.std) and not self.model.backbone.startswith(TIMM_PREFIX):
             raise UserError("augment.mean and augment.std can be null only with a backbone from timm.")
+        if self.model.backbone == "resnet9" and self.data.image_size < 8:  # it halves the image three times
+            raise UserError("model.backbone=resnet9 needs a data.image_size of 8 or more.")
         is_ours = self.model.backbone in _OUR_BACKBONES
         for name, schedule in (("first", self.train.first), ("later", self.train.later)):
             if schedule.optimizer == "muon" and not is_ours:

@@ -29,6 +29,8 @@ def restore_config(stored: dict[str, Any], overrides: Sequence[str] = ()) -> Con
         values["runtime"] = yaml.safe_load((presets.FOLDER / f"runtime/{runtime}.yaml").read_bytes()) or {}
     known = [*flatten(asdict(Config())), *flatten(stored)]
     for key, text in given.items():
+        if key in ("method", "plugin"):
+            raise UserError(f"{key} cannot change in a stored run. Start another with `cpns train`.")
         if key not in known:
             raise UserError(f"Unknown setting {key!r}.{did_you_mean(key, known)}")
         if not text:

@@ -4,6 +4,7 @@ from pkgutil import resolve_name
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from cpns.configs.compose import load_config
 from cpns.configs.errors import UserError
@@ -15,6 +16,7 @@ from cpns.configs.stored import restore_config
 from cpns.engine import cli
 from cpns.engine.methods.build import make_method
 from cpns.engine.methods.lucir import Lucir
+from cpns.engine.models.backbones import build_extractor
 from cpns.kernels.cpns.reference import DISTANCES, SURROGATES
 from cpns.pipelines.augment.autoaugment import SUB_POLICIES
 from support import ON_CPU, TINY
@@ -142,6 +144,19 @@ def test_a_stored_run_reads_a_setting_as_a_new_one_does(override):
     assert restore_config(stored, [override]) == load_config(
         ["+exp=demo", "run.dir=x", "eval.every=2", override]
     )
+
+
+@pytest.mark.parametrize("override", ["method=der", "plugin=none"])
+def test_a_stored_run_keeps_its_method_and_plugin(override):
+    with pytest.raises(UserError, match="cannot change in a stored run"):
+        restore_config(asdict(load_config(["+exp=demo"])), [override])
+
+
+def test_resnet9_refuses_images_that_its_pooling_would_leave_nothing_of():
+    smallest = load_config(["+exp=demo", "model.backbone=resnet9", "data.image_size=8"])
+    assert build_extractor(smallest.model, 8).eval()(torch.zeros(1, 3, 8, 8)).shape[2:] == (1, 1)
+    with pytest.raises(UserError, match="image_size of 8 or more"):
+        load_config(["+exp=demo", "model.backbone=resnet9", "data.image_size=7"])
 
 
 @pytest.mark.parametrize("group", ENTRIES)
