@@ -104,8 +104,11 @@ def _is_automatic(key: str, stored: Config) -> bool:
     value = getattr(getattr(stored, section), name)
     if value is None or stored.run.start_from:  # which gives it the other run's values, and no others
         return True
-    if (stored.data.transparency, stored.data.bit_depth) == ("drop", 16):  # how the first release is read
-        return section == "data" or value in [getattr(each.augment, name) for each in DATASETS.values()]
+    # The first release read every file in this way, and normalised as the dataset does.
+    if (stored.data.transparency, stored.data.bit_depth) == ("drop", 16) and (
+        section == "data" or value in [getattr(each.augment, name) for each in DATASETS.values()]
+    ):
+        return True
     if name == "bit_depth":
         return value == scan_images(make_scenario(stored), stored.data.is_user_data).grey_bits
     left_open = deepcopy(stored)
