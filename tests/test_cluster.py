@@ -98,11 +98,22 @@ def test_two_jobs_on_one_node_each_equal_srun_torchrun(tmp_path):
 
 
 @pytest.mark.slow
-def test_tasks_with_different_settings_are_refused(tmp_path):
-    command = (*TRAIN, "seed={task}", f"run.dir={tmp_path}/{{task}}")
+@pytest.mark.parametrize("key", ["seed", "scenario.max_tasks", "run.dir"])
+def test_tasks_with_different_settings_are_refused(tmp_path, key):
+    value = f"{tmp_path}/{{task}}" if key == "run.dir" else "1{task}"
+    command = (*TRAIN, f"run.dir={tmp_path}/run", f"{key}={value}")
     with running(srun(*command, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())) as tasks:
-        assert all("differ in seed" in output and "WORLD_SIZE=1" in output for output in outputs(tasks))
+        assert all(f"differ in {key}" in output and "WORLD_SIZE=1" in output for output in outputs(tasks))
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.slow
+def test_tasks_that_add_into_different_folders_are_refused(tmp_path):
+    source, more = ROOT / "tests/fixtures/v4/tagfex-cpns", write_classes(tmp_path / "more")
+    command = ("-m", "cpns.engine.cli", "add", source, "--data", more, "--out", tmp_path / "{task}")
+    with running(srun(*command, *ON_CPU, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())) as tasks:
+        assert all("differ in run.dir" in output for output in outputs(tasks))
+    assert os.listdir(tmp_path) == ["more"]
 
 
 @pytest.mark.slow

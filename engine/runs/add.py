@@ -22,7 +22,7 @@ from cpns.engine.closed_form.store import StoredFeatures
 from cpns.engine.memory.exemplars import StoredMemory
 from cpns.engine.runs.changes import require_changeable
 from cpns.engine.runs.start import Start
-from cpns.engine.runs.train import run
+from cpns.engine.runs.train import require_same_settings, run
 from cpns.engine.runtime.ranks import join_ranks
 from cpns.engine.runtime.stopping import StopSignals
 from cpns.engine.storage.checkpoint import Checkpoint, after_the_stages, finished_tasks
@@ -76,6 +76,7 @@ def run_added(config: Config, source: Checkpoint) -> dict[str, Any]:
     with StopSignals().listening(), ExitStack() as stack:
         scenario, state = extend_scenario(config, source, stack)
         ranks = stack.enter_context(join_ranks(config.runtime.device))
+        require_same_settings(config, ranks)
         results = run(config, ranks, Start("added", state, len(state["history"]), scenario), saved.append)
     log_time(results)
     per_class = scenario.counts()[1]

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from cpns.configs.errors import UserError, is_out_of_memory
+from cpns.configs.fields import flatten
 from cpns.configs.identity import ANY_NUMBER
 from cpns.configs.schema import Config
 from cpns.engine.closed_form.learner import ClosedFormLearner
@@ -24,6 +25,7 @@ from cpns.engine.runs.record import RunRecord
 from cpns.engine.runs.setup import Setup, set_up
 from cpns.engine.runs.start import Start, find_start, require_same_run
 from cpns.engine.runs.start_from import require_shareable, shared_state
+from cpns.engine.runtime.launcher import read_placement
 from cpns.engine.runtime.ranks import Ranks, join_ranks
 from cpns.engine.runtime.stopping import StopSignals
 from cpns.engine.storage.checkpoint import Checkpoint, TrainState
@@ -49,7 +51,7 @@ def start_run(config: Config) -> dict[str, Any]:
     if config.data.root:  # so that the run can be resumed from any working folder
         config.data.root = str(Path(config.data.root).expanduser().absolute())
     with join_ranks(config.runtime.device) as ranks, ExitStack() as stack:
-        _require_same_settings(config, ranks)
+        require_same_settings(config, ranks)
         if str(config.run.dir).endswith(ANY_NUMBER):
             config.run.dir = ranks.on_main(partial(choose_folder, config, stack))
         results = run(config, ranks)
@@ -85,10 +87,14 @@ def run(
         return record.finish(record.checkpoint_of(trainer.state()), newly_learnt=True)
 
 
-def _require_same_settings(config: Config, ranks: Ranks) -> None:
+def require_same_settings(config: Config, ranks: Ranks) -> None:
     """Refuse tasks of srun that were meant as separate runs, and would otherwise train one model."""
     first, *others = ranks.gather(asdict(config))
-    if keys := {key for other in others for key in changed_settings(first, other)}:
+    keys = {key for other in others for key in changed_settings(first, other)}
+    # The ranks take the same collectives only if the first two agree. torchrun's nodes may name any folder.
+    shared = ["scenario.max_tasks", "eval.every", *(["run.dir"] if read_placement().by_srun else [])]
+    keys |= {key for other in others for key in shared if flatten(other)[key] != flatten(first)[key]}
+    if keys:
         raise UserError(
             f"The {ranks.world_size} processes train one run together, but their settings differ in "
             f"{', '.join(sorted(keys))}. To give each task of srun a run of its own, set WORLD_SIZE=1."
