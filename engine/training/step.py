@@ -11,6 +11,7 @@ from torch.optim.swa_utils import update_bn
 
 from cpns.engine.methods.base import Method, Stage
 from cpns.engine.methods.batch import Batch
+from cpns.engine.methods.probe import trained_modules
 from cpns.engine.models.backbones import Extractor
 from cpns.engine.models.frozen import Forward
 from cpns.engine.runtime.capture import CapturedStep
@@ -28,7 +29,7 @@ class _Objective(nn.Module):
 
     def __init__(self, stage: Stage, meter: Meter) -> None:
         super().__init__()
-        self.trained = nn.ModuleList(module for group in stage.groups for module in group.modules)
+        self.trained = trained_modules(stage)
         self._loss, self._meter = stage.loss, meter
 
     def forward(self, batch: Batch) -> Tensor:
