@@ -1,13 +1,14 @@
+import hashlib
 from dataclasses import fields, replace
 
 import numpy as np
 import pytest
 import torch
 from scipy import stats
-from torchvision.transforms import AutoAugment, AutoAugmentPolicy, RandomResizedCrop
+from torchvision.transforms import RandomResizedCrop
 
 from cpns.kernels.augment.params import Op
-from cpns.pipelines.augment.autoaugment import SUB_POLICIES, strength
+from cpns.pipelines.augment.autoaugment import SUB_POLICIES, as_arrays, strength, sub_policies
 from cpns.pipelines.augment.draws import draw_crop_boxes, draw_params
 from cpns.pipelines.augment.policy import Policy
 
@@ -34,9 +35,9 @@ def test_shifts_flips_brightness_and_cutout_are_uniform_and_independent():
 
 @pytest.mark.parametrize("name", SUB_POLICIES)
 def test_autoaugment_applies_each_operation_with_its_probability_and_a_fair_sign(name):
-    assert len(SUB_POLICIES[name]) == 25
+    assert len(sub_policies(name)) == 25
     expected = np.zeros((len(Op), len(Op)))
-    for (first, p, _), (second, q, _) in SUB_POLICIES[name]:
+    for (first, p, _), (second, q, _) in sub_policies(name):
         expected[np.ix_([first, Op.NONE], [second, Op.NONE])] += np.outer([p, 1 - p], [q, 1 - q]) / 25
     params = draw_params(replace(STRONG, autoaugment=name), SEEDS)
     found = np.zeros_like(expected)
@@ -45,12 +46,11 @@ def test_autoaugment_applies_each_operation_with_its_probability_and_a_fair_sign
     assert (params.strengths[params.ops == Op.ROTATE] > 0).mean() == pytest.approx(0.5, abs=0.03)
 
 
-@pytest.mark.parametrize("name", SUB_POLICIES)
-def test_the_sub_policies_are_torchvisions(name):
-    theirs = AutoAugment(AutoAugmentPolicy(name)).policies
-    assert [(op.name.replace("_", ""), p, level) for pair in SUB_POLICIES[name] for op, p, level in pair] == [
-        (op.upper(), p, level or 0) for pair in theirs for op, p, level in pair
-    ]
+@pytest.mark.parametrize(
+    ("name", "released"), [("cifar10", "b6e488f88259f6f6"), ("imagenet", "e11adc759307aed7")]
+)
+def test_torchvision_still_has_the_sub_policies_that_stored_runs_were_trained_with(name, released):
+    assert hashlib.sha256(b"".join(array.tobytes() for array in as_arrays(name))).hexdigest()[:16] == released
 
 
 def test_levels_map_to_the_published_strengths():
