@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -24,9 +24,6 @@ from cpns.pipelines.datasets.folders import find_images
 from cpns.pipelines.decode import load_picture
 from cpns.pipelines.index import ImageSet
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 Alignments = dict[str, NDArray[np.float64]]  # by run: [layers, extractors, extractors]
 
 
@@ -41,7 +38,6 @@ def write_cka(
     vector: str | None,
 ) -> dict[str, NDArray[np.float64]]:
     """Write the tables and figures of CKA to `out`, and return each run's mean by layer."""
-    output.require_extra("matplotlib")
     if min(images, batch_size) < SMALLEST_BATCH:
         raise UserError(f"--images and --batch-size must be {SMALLEST_BATCH} or more.")
 
@@ -116,9 +112,7 @@ def _pairs_table(alignments: Alignments) -> Table:
     return Table("cka-pairs", "CKA of each pair of extractors", records, decimals=3)
 
 
-def _layers_chart(alignments: Alignments) -> "Figure":
-    from matplotlib.figure import Figure
-
+def _layers_chart(alignments: Alignments) -> Figure:
     figure = Figure((6, 3.8 + 0.2 * len(alignments)))
     axes = figure.subplots()
     for pairs in map(_of_pairs, alignments.values()):
@@ -132,9 +126,7 @@ def _layers_chart(alignments: Alignments) -> "Figure":
     return figure
 
 
-def _pairs_chart(alignments: Alignments) -> "Figure":
-    from matplotlib.figure import Figure
-
+def _pairs_chart(alignments: Alignments) -> Figure:
     figure = Figure((10, 3.1 * len(alignments)))
     strips = figure.subfigures(len(alignments), squeeze=False)[:, 0]
     for strip, (name, alignment) in zip(strips, alignments.items(), strict=True):

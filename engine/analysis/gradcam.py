@@ -3,10 +3,12 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -20,10 +22,6 @@ from cpns.engine.models.heads import Classifier
 from cpns.pipelines.datasets.folders import find_images
 from cpns.pipelines.decode import decode, read_file
 from cpns.pipelines.index import name_list
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 _IMAGES_IN_A_COLUMN = 4
 _MAX_IMAGES = 100
@@ -65,7 +63,6 @@ def write_gradcam(
     images: int,
 ) -> tuple[int, int]:
     """Write the figure to `out`. Return how many images it shows, and how many were found."""
-    output.require_extra("matplotlib")
     if out.suffix[1:].lower() not in output.FIGURE_FORMATS:
         raise UserError(f"--out must name a .png, .pdf or .svg file, and is {out}.")
     if not 1 <= images <= _MAX_IMAGES:
@@ -100,9 +97,7 @@ def _draw(
     paths: Sequence[str],
     label: str | None,
     extractor: int | None,
-) -> "Figure":
-    from matplotlib.figure import Figure
-
+) -> Figure:
     blocks = 1 if len(paths) <= _IMAGES_IN_A_COLUMN else 2
     lines = -(-len(paths) // blocks)
     figure = Figure((5.7 * blocks, 0.3 + 2.05 * lines))
@@ -124,7 +119,7 @@ def _draw(
     return figure
 
 
-def _show(axes: "Axes", model: TrainedModel, image: Tensor, caption: str) -> None:
+def _show(axes: Axes, model: TrainedModel, image: Tensor, caption: str) -> None:
     """Draw the crop that the model sees, since the heat map covers only that."""
     pixels = image.permute(1, 2, 0) * torch.tensor(model.policy.std) + torch.tensor(model.policy.mean)
     axes.imshow(pixels.clamp(0, 1).numpy())

@@ -4,16 +4,15 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
 
 from cpns.configs.errors import UserError
 from cpns.engine.analysis.table import Table
 from cpns.engine.storage.names import require_not_run_file
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 DOTS_PER_INCH = 150
 FIGURE_FORMATS = ("png", "pdf", "svg")
@@ -38,18 +37,9 @@ _STYLE: dict[Any, Any] = {
 }
 
 
-def require_extra(*modules: str) -> None:
-    if missing := [module for module in modules if find_spec(module) is None]:
-        raise UserError(
-            f"This command needs {' and '.join(missing)}. Install cpns with its `analysis` extra."
-        )
-
-
 @contextmanager
 def figure_style() -> Iterator[None]:
     """Apply our style. Make and save figures inside it, since tick labels are made when drawn."""
-    import matplotlib
-
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")  # one for each character, and plain to see
         yield
@@ -70,7 +60,7 @@ def write_table(table: Table, folder: Path) -> None:
     write(folder / f"{table.name}.tex", table.as_latex())
 
 
-def write_figure(figure: "Figure", path: Path) -> bytes:
+def write_figure(figure: Figure, path: Path) -> bytes:
     """Save a figure in the format of the path's extension, and return the file's content."""
     content = io.BytesIO()
     figure.savefig(content, format=path.suffix[1:].lower(), dpi=DOTS_PER_INCH)

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from cpns.engine.analysis.table import printable
-from cpns.engine.commands.status import user_path
+from cpns.engine.commands.status import require_analysis_extra, user_path
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -19,6 +19,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--vector", choices=["pdf", "svg"], help="write the figures in this format too")
     options = parser.parse_intermixed_args(arguments)
+    require_analysis_extra("matplotlib")
     from cpns.engine.analysis.cka import write_cka
     from cpns.pipelines.decode import pillow_limits
 

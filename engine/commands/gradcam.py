@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from cpns.engine.analysis.table import printable
-from cpns.engine.commands.status import user_path
+from cpns.engine.commands.status import require_analysis_extra, user_path
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -18,6 +18,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--extractor", type=int, metavar="N", help="show the Nth alone; 1 is the oldest")
     parser.add_argument("--images", type=int, default=8, help="the most to show (default: %(default)s)")
     options = parser.parse_intermixed_args(arguments)
+    require_analysis_extra("matplotlib")
     from cpns.engine.analysis.gradcam import write_gradcam
     from cpns.pipelines.decode import pillow_limits
 

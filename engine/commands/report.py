@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from cpns.engine.analysis.table import printable
-from cpns.engine.commands.status import user_path
+from cpns.engine.commands.status import require_analysis_extra, user_path
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -15,6 +15,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--out", required=True, type=user_path, metavar="DIR", help="where index.html goes")
     parser.add_argument("--vector", choices=["pdf", "svg"], help="write the figures in this format too")
     options = parser.parse_args(arguments)
+    require_analysis_extra("matplotlib", "jinja2")
     from cpns.engine.analysis.report.page import write_report
 
     for line in [

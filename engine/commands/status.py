@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 from cpns.configs.errors import UserError
@@ -27,6 +28,12 @@ def user_path(text: str) -> Path:
 def escaped(text: object) -> str:
     """Escape the unprintable characters of a name, which would break a table or drive the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def require_analysis_extra(*modules: str) -> None:
+    """Refuse to go on without these modules. Call it before importing the code that draws with them."""
+    if missing := " and ".join(module for module in modules if find_spec(module) is None):
+        raise UserError(f"This command needs {missing}. Install cpns with its `analysis` extra.")
 
 
 def start_log() -> None:

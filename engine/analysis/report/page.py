@@ -4,17 +4,16 @@ from base64 import b64encode
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import jinja2
+from matplotlib.figure import Figure
 
 from cpns.engine.analysis import output
-from cpns.engine.analysis.report import notes, summaries
+from cpns.engine.analysis.report import charts, diagnostics, notes, summaries
 from cpns.engine.analysis.report.rows import Row, make_rows
 from cpns.engine.analysis.report.runs import read_runs
 from cpns.engine.analysis.report.sweeps import find_sweeps
 from cpns.engine.analysis.table import Measured
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)
@@ -28,8 +27,6 @@ class Picture:
 
 def write_report(folders: Sequence[Path], out: Path, vector: str | None) -> list[str]:
     """Write the page with its tables and figures to `out`, and return its cautions."""
-    output.require_extra("matplotlib", "jinja2")
-
     runs = read_runs(folders)
     rows = make_rows(runs)
     cautions, credits = notes.cautions(rows, runs), notes.credits(rows)
@@ -50,10 +47,8 @@ def write_report(folders: Sequence[Path], out: Path, vector: str | None) -> list
     return cautions
 
 
-def _draw(rows: Sequence[Row]) -> Iterator[tuple[str, str, str, "Figure"]]:
+def _draw(rows: Sequence[Row]) -> Iterator[tuple[str, str, str, Figure]]:
     """Yield each figure after its section, file name and caption."""
-    from cpns.engine.analysis.report import charts, diagnostics
-
     for number, figure in enumerate(charts.accuracy_curves(rows), 1):
         yield "accuracy", f"accuracy-{number}", "Accuracy after each task", figure
     finished = [row for row in rows if row.finished]
@@ -73,9 +68,7 @@ def _draw(rows: Sequence[Row]) -> Iterator[tuple[str, str, str, "Figure"]]:
                 break
 
 
-def _save(
-    section: str, name: str, caption: str, figure: "Figure", folder: Path, vector: str | None
-) -> Picture:
+def _save(section: str, name: str, caption: str, figure: Figure, folder: Path, vector: str | None) -> Picture:
     png = output.write_figure(figure, folder / f"{name}.png")
     if vector:
         output.write_figure(figure, folder / f"{name}.{vector}")
@@ -83,8 +76,6 @@ def _save(
 
 
 def _render(**content: object) -> str:
-    import jinja2
-
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
