@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from cpns.configs.schema import TIMM_PREFIX
 from cpns.engine.analysis.report.labels import show, title
 from cpns.engine.analysis.report.published import published_for
-from cpns.engine.analysis.report.rows import Row, group_by, row_numbers
+from cpns.engine.analysis.report.rows import Row, group_by, row_numbers, rows_by_value
 from cpns.engine.analysis.report.runs import Run
 
 Facts = dict[str, str]  # by setting; a fact in plain words has the key ""
@@ -38,17 +38,14 @@ def cautions(rows: Sequence[Row], runs: Sequence[Run]) -> list[str]:
 
 def credits(rows: Sequence[Row]) -> list[str]:
     cited = [(found.credit, row) for row in rows if (found := published_for(row.first))]
-    return [
-        f"The published figures of {row_numbers(row for _, row in group)} are from {group[0][0]}."
-        for group in group_by(cited, lambda pair: pair[0])
-    ]
+    return [f"The published figures of {where} are from {credit}." for credit, where in rows_by_value(cited)]
 
 
 def _difference(aspect: str, rows: Sequence[Row], describe: Callable[[Run], Facts]) -> Iterator[str]:
-    groups = group_by(((describe(run), row) for row in rows for run in row.runs), lambda pair: pair[0])
+    groups = rows_by_value((describe(run), row) for row in rows for run in row.runs)
     if len(groups) < 2:
         return
-    variants, where = [group[0][0] for group in groups], [row_numbers(row for _, row in g) for g in groups]
+    variants, where = zip(*groups, strict=True)
     all_keys = dict.fromkeys(key for facts in variants for key in facts)
     keys = [key for key in all_keys if len({facts.get(key) for facts in variants}) > 1]
     values = [
@@ -124,8 +121,5 @@ def _incomplete(rows: Sequence[Row], runs: Sequence[Run]) -> Iterator[str]:
 
 def _reconstructions(rows: Sequence[Row]) -> Iterator[str]:
     uses = [(part, row) for row in rows for part in row.first.results.get("reconstructed", [])]
-    for group in group_by(uses, lambda use: use[0]):
-        yield (
-            f"{title(group[0][0])} is our reconstruction, and may differ from what its authors ran "
-            f"({row_numbers(row for _, row in group)})."
-        )
+    for part, where in rows_by_value(uses):
+        yield f"{title(part)} is our reconstruction, and may differ from what its authors ran ({where})."

@@ -83,6 +83,12 @@ def row_numbers(rows: Iterable[Row]) -> str:
     return ("rows " if sum(map(len, spans)) > 1 else "row ") + ", ".join(parts)
 
 
+def rows_by_value(pairs: Iterable[tuple[Item, Row]]) -> list[tuple[Item, str]]:
+    """Return each distinct value with the `row_numbers` of the rows that it is paired with."""
+    groups = group_by(pairs, lambda pair: pair[0])
+    return [(group[0][0], row_numbers(row for _, row in group)) for group in groups]
+
+
 def _experiment(run: Run) -> Any:
     """Return what a row's runs share. The classes show `scenario.max_tasks` and the data's folder."""
     return run.settings | {"seed": None}, run.results["finished"], run.task_classes, run.results.get("name")

@@ -14,8 +14,8 @@ from cpns.configs.errors import UserError
 from cpns.configs.fields import flatten
 from cpns.configs.schema import effective_settings
 from cpns.engine.analysis.names import short_names
+from cpns.engine.storage.migrations import RESULTS_VERSION, require_known_version
 
-NEWEST_RESULTS_VERSION = 1
 _NEEDED = {"finished", "classes", "rule", "accuracy", "last", "avg", "matrix", "seconds", "runtime", "recipe"}
 
 
@@ -115,8 +115,8 @@ def _parse(file: Path, needed: set[str]) -> dict[str, Any]:
     except (ValueError, yaml.YAMLError) as error:
         raise UserError(f"{file} is damaged: {str(error).splitlines()[0]}. {remedy}") from error
     fields = content if isinstance(content, dict) else {}
-    if isinstance(version := fields.get("version"), int) and version > NEWEST_RESULTS_VERSION:
-        raise UserError(f"{file} has format version {version}, from a later release. Upgrade cpns.")
+    if isinstance(version := fields.get("version"), int):
+        require_known_version(file, version, RESULTS_VERSION)
     if missing := sorted(needed - fields.keys()):
         raise UserError(f"{file} is not from `cpns train`: it has no `{missing[0]}`. {remedy}")
     return fields

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cpns.engine.analysis.report.labels import differing_settings, method_title, show
 from cpns.engine.analysis.report.published import published_for
-from cpns.engine.analysis.report.rows import Row, group_by, row_numbers
+from cpns.engine.analysis.report.rows import Row, rows_by_value
 from cpns.engine.analysis.report.runs import Run
 from cpns.engine.analysis.table import Cell, Measured, Table
 
@@ -48,8 +48,7 @@ def settings_table(rows: Sequence[Row]) -> Table:
     records = []
     for key in differing_settings([row.first for row in rows]):
         values = [(show(row.first.settings[key]), row) for row in rows if key in row.first.settings]
-        for group in group_by(values, lambda pair: pair[0]):
-            records.append({"Setting": key, "Value": group[0][0], "In": row_numbers(row for _, row in group)})
+        records += [{"Setting": key, "Value": value, "In": where} for value, where in rows_by_value(values)]
     return Table("settings", "Settings that differ", records)
 
 
@@ -70,10 +69,10 @@ def runs_table(rows: Sequence[Row], runs: Sequence[Run]) -> Table:
 
 
 def classes_table(rows: Sequence[Row]) -> Table:
-    tasks = [(task, names, row) for row in rows for task, names in enumerate(row.first.task_classes, 1)]
+    tasks = [(task, row) for row in rows for task in enumerate(row.first.task_classes, 1)]
     records: list[dict[str, Cell]] = [
-        {"Task": group[0][0], "Classes": ", ".join(group[0][1]), "In": row_numbers(row for *_, row in group)}
-        for group in group_by(tasks, lambda entry: entry[:2])
+        {"Task": number, "Classes": ", ".join(names), "In": where}
+        for (number, names), where in rows_by_value(tasks)
     ]
     return Table("classes", "Classes of each task", records)
 
