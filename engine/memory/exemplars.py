@@ -79,9 +79,9 @@ class Memory:
         self.exemplars = self._trimmed(task, self.exemplars) + ranks.broadcast_object(chosen)
         return prototypes(embed(np.concatenate(self.exemplars)), list(map(len, self.exemplars)))
 
-    def update_without_herding(self, task: Task) -> None:
-        """Keep as many exemplars as `update` would, for a forecast of the run."""
-        self.exemplars = self._trimmed(task, [*self.exemplars, *self._new_classes(task)])
+    def planned_exemplars(self, task: Task) -> list[Ids]:
+        """Return as many exemplars of each class as `update` would keep, for a forecast of the run."""
+        return self._trimmed(task, [*self.exemplars, *self._new_classes(task)])
 
     def state(self) -> StoredMemory:
         def positions(lists: list[Ids]) -> list[Tensor]:

@@ -46,7 +46,7 @@ def planned_memory(config: Config, method: Method, scenario: Scenario) -> Iterat
         memory.begin(task)
         yield task, memory
         if method.keeps_exemplars:
-            memory.update_without_herding(task)
+            memory.exemplars = memory.planned_exemplars(task)
 
 
 def check_workload(config: Config, method: Method, scenario: Scenario, runtime: Runtime) -> None:
