@@ -39,12 +39,6 @@ def rank_slice(size: int, rank: int, ranks: int) -> slice:
     return slice(size * rank // ranks, size * (rank + 1) // ranks)
 
 
-def batches_in_an_epoch(images: int, batch_size: int, min_tail: int, ranks: int) -> int:
-    """Return the number of batches in an epoch. A last one that is too small joins the one before it."""
-    smallest_tail = max(MIN_IMAGES_PER_RANK * ranks, min(min_tail, batch_size))
-    return 1 + max(0, images - smallest_tail) // batch_size
-
-
 @dataclass(frozen=True)
 class GlobalBatch:
     """The images of one step on all ranks together, with a seed for each of their views."""
@@ -82,7 +76,9 @@ class StageSampler:
         self.steps = min(epochs * self.steps_per_epoch, max_steps or epochs * self.steps_per_epoch)
 
     def steps_per_epoch_on(self, ranks: int) -> int:
-        return batches_in_an_epoch(self._distinct, self.batch_size, self._min_tail, ranks)
+        """Return the number of batches in an epoch. A last one that is too small joins the one before it."""
+        smallest_tail = max(MIN_IMAGES_PER_RANK * ranks, min(self._min_tail, self.batch_size))
+        return 1 + max(0, self._distinct - smallest_tail) // self.batch_size
 
     def epochs_before(self, step: int) -> float:
         """Return the fractional number of epochs before `step`, for the learning rate.

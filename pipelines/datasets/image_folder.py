@@ -17,9 +17,9 @@ from cpns.pipelines.datasets.folders import (
     refuse_unknown_classes,
 )
 from cpns.pipelines.datasets.layout import find_dataset_root, find_splits, holdout_mask
-from cpns.pipelines.datasets.lists import list_in, load_list
+from cpns.pipelines.datasets.lists import load_list
 from cpns.pipelines.datasets.public import public_reader
-from cpns.pipelines.index import Dataset, ImageSet, name_list, nfc
+from cpns.pipelines.index import Dataset, ImageSet, PackedPaths, name_list, nfc
 
 log = logging.getLogger("cpns")
 
@@ -36,7 +36,7 @@ def load_folder(root: Path, min_classes: int = 2, resuming: bool = False, hold_o
         raise UserError(
             f"{cause}. Name the folder that holds a folder of images for each class, or a .csv list."
         )
-    if not (listed := list_in(root)):
+    if not (listed := root / "train.txt").is_file():
         return _load_tree(root, min_classes, resuming, hold_out)
     with suppress(UserError):  # class folders come first, as in the first release
         has_classes = len(class_folders(root)) >= min_classes
@@ -62,10 +62,9 @@ def _load_tree(root: Path, min_classes: int, resuming: bool, hold_out: bool) -> 
             "Add a folder of images for each further class, or name the folder that holds the class folders."
         )
     groups = _list(train_folder, [folder_of[name] for name in names])
-    if test_folder is None and not hold_out:
-        train = test = pack_groups(train_folder, groups)
-    elif test_folder is None:
-        train, test = _hold_out(train_folder, groups)
+    if test_folder is None:
+        images = pack_groups(train_folder, groups)
+        train, test = _hold_out(images, train_folder) if hold_out else (images, images)
     else:
         try:
             test = pack_groups(test_folder, _list(test_folder, _match_classes(test_folder, names)))
@@ -109,14 +108,8 @@ def _list(split: Path, folders: Sequence[str | None]) -> Iterator[list[str]]:
     return (sorted(group, key=nfc) for group in list_classes(split, folders))
 
 
-def _hold_out(folder: Path, groups: Iterator[list[str]]) -> tuple[ImageSet, ImageSet]:
-    masks = []
-
-    def marked() -> Iterator[list[str]]:
-        for group in groups:
-            masks.append(holdout_mask(group))
-            yield group
-
-    train, test = pack_groups(folder, marked()).partition(np.concatenate(masks))
+def _hold_out(images: ImageSet, folder: Path) -> tuple[ImageSet, ImageSet]:
+    assert isinstance(images.paths, PackedPaths)
+    masks = [holdout_mask(list(images.paths[rows].names())) for rows in images.rows_by_label().values()]
     log.info("%s has no test split, so a fifth of each class is held out.", folder)
-    return train, test
+    return images.partition(np.concatenate(masks))

@@ -38,10 +38,6 @@ def order_classes(names: Collection[str]) -> list[str]:
     return sorted(names)
 
 
-def list_in(folder: Path) -> Path | None:
-    return folder / "train.txt" if (folder / "train.txt").is_file() else None
-
-
 def load_list(file: Path, hold_out: bool = True) -> Dataset:
     """Load the dataset that a list describes. Without `hold_out`, the scored images are both splits."""
     entries = _read_entries(file)

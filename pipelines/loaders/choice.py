@@ -26,8 +26,6 @@ def _why_dali_cannot_run() -> str | None:
 
 
 def _require_usable(name: str, policy: Policy) -> None:
-    if name not in ("resident", "dali", "torchvision"):
-        raise UserError(f"data.loader={name} names no loader. Choose auto, resident, dali or torchvision.")
     if name == "resident" and policy.crop != "pad":
         raise UserError(
             "data.loader=resident keeps small images of one size on the device, and cannot make "

@@ -73,11 +73,7 @@ def test_auto_picks_by_policy_device_and_what_is_installed(small, photos, monkey
     monkeypatch.setitem(sys.modules, "nvidia.dali", None)
     assert choose_loader("auto", RESIZED, photos, gpu) == ("torchvision", "DALI is not installed")
     assert caplog.records[-1].levelname == "WARNING" and "Pillow will decode" in caplog.text
-    for name, remedy in (
-        ("dali", "nvidia-dali-cuda"),
-        ("resident", "resized crops"),
-        ("ffcv", "Choose auto"),
-    ):
+    for name, remedy in (("dali", "nvidia-dali-cuda"), ("resident", "resized crops")):
         with pytest.raises(UserError, match=remedy):
             choose_loader(name, RESIZED, photos, gpu)
 
