@@ -89,8 +89,7 @@ def export(
     run: _Path, out: _Path, *, task: int | None = None, self_contained: bool = False
 ) -> dict[str, Any]:
     """Write an ONNX file. Return its number of `classes`, and its largest `difference` from PyTorch."""
-    classes, difference = exporting.export(_path(run), _path(out), task, self_contained)
-    return {"classes": classes, "difference": difference}
+    return exporting.export(_path(run), _path(out), task, self_contained)
 
 
 @preserve_global_state()

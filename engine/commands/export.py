@@ -19,8 +19,6 @@ def main(arguments: Sequence[str]) -> None:
     options = parser.parse_args(arguments)
     from cpns.engine import api
 
-    classes, difference = api.export(
-        options.run, options.out, task=options.task, self_contained=options.self_contained
-    ).values()
-    outputs = "outputs" if options.self_contained else "logits"
-    print(f"Wrote {options.out}: {classes} classes, {outputs} within {difference:.1g} of PyTorch.")
+    written = api.export(options.run, options.out, task=options.task, self_contained=options.self_contained)
+    classes, outputs = written["classes"], "outputs" if options.self_contained else "logits"
+    print(f"Wrote {options.out}: {classes} classes, {outputs} within {written['difference']:.1g} of PyTorch.")

@@ -25,8 +25,8 @@ _LARGEST_PROTOBUF = 2**31
 _DEFAULT_VERSION, _SELF_CONTAINED_VERSION = 4, 3
 
 
-def export(run: Path, out: Path, task: int | None, self_contained: bool = False) -> tuple[int, float]:
-    """Write the file. Return the number of classes, and how far its outputs are from PyTorch's."""
+def export(run: Path, out: Path, task: int | None, self_contained: bool) -> dict[str, Any]:
+    """Write the file. Return the number of `classes`, and its outputs' `difference` from PyTorch's."""
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
         raise UserError(f"Exporting needs more packages: pip install {' '.join(missing)}")
     if out.is_dir() or not out.parent.is_dir():
@@ -48,7 +48,7 @@ def export(run: Path, out: Path, task: int | None, self_contained: bool = False)
         )
     with atomic_write(out) as file:
         file.write(content)
-    return len(model.classes), difference
+    return {"classes": len(model.classes), "difference": difference}
 
 
 class _Answering(nn.Module):
@@ -82,9 +82,7 @@ def to_onnx(model: TrainedModel, self_contained: bool = False) -> bytes:
     if not self_contained:
         version = _DEFAULT_VERSION
         preprocessing |= {
-            "resize_shorter_side": policy.evaluation_window(1, 1)[0]
-            if policy.crop == "resized"
-            else policy.size,
+            "resize_shorter_side": policy.evaluation_window(1, 1)[0],
             "centre_crop": policy.size,
             "interpolation": policy.interpolation,
             "mean": policy.mean,

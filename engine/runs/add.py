@@ -82,7 +82,7 @@ def run_added(config: Config, source: Checkpoint) -> dict[str, Any]:
     per_class = scenario.counts()[1]
     if source["features"] and ranks.is_main:
         now = saved.pop() if saved else finished_checkpoint(str(config.run.dir))
-        results["by_class"] = compare_by_class(source, now, dict(enumerate(range(len(source["classes"])))))
+        results["by_class"] = compare_by_class(source, now, range(len(source["classes"])))
         per_class = np.array([row["held_out"] for row in results["by_class"]])
     results["held_out"] = [int(per_class[task.num_old : task.num_seen].sum()) for task in scenario.tasks]
     return results
@@ -93,10 +93,8 @@ def extend_scenario(config: Config, source: Checkpoint, stack: ExitStack) -> tup
 
     Without `scenario.increment` the new classes form one task. Old images are unpacked until `stack` closes.
     """
-    root, source_folder = (
-        Path(str(config.data.root)).expanduser().absolute(),
-        RunFolder(str(config.run.source)),
-    )
+    root = Path(str(config.data.root)).expanduser().absolute()
+    source_folder = RunFolder(str(config.run.source))
     dataset = load_folder(root, min_classes=1, resuming=RunFolder(str(config.run.dir)).has_checkpoints())
     known = set(map(nfc, source["classes"]))
     new_names = [name for name in dataset.class_names if name not in known]

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -100,23 +100,21 @@ class _ThreadRanks(Ranks):
 def _on_two_ranks(work: Callable[[Ranks], Losses]) -> list[Losses]:
     first = _ThreadRanks(ALONE.device, 0, 2)
 
-    def on(ranks: _ThreadRanks) -> Losses | Exception:
+    def on(ranks: _ThreadRanks) -> Losses:
         try:
             losses = work(ranks)
             ranks.barrier.wait()
             return losses
-        except Exception as error:
+        except Exception:
             ranks.barrier.abort()
-            return error
+            raise
 
     with ThreadPoolExecutor(2) as threads:
-        outcomes = list(
-            threads.map(on, [first, _ThreadRanks(ALONE.device, 1, 2, first.parts, first.barrier)])
-        )
-    errors = [each for each in outcomes if isinstance(each, Exception)]
-    if errors:  # the other thread's broken barrier only follows from the real one
+        jobs = [threads.submit(on, ranks) for ranks in (first, replace(first, rank=1))]
+    if errors := [error for job in jobs if (error := job.exception())]:
+        # The other thread's broken barrier only follows from the real error.
         raise min(errors, key=lambda error: isinstance(error, threading.BrokenBarrierError))
-    return [each for each in outcomes if isinstance(each, Losses)]
+    return [job.result() for job in jobs]
 
 
 def _caller() -> str:

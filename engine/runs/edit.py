@@ -64,7 +64,7 @@ def edit(run: Path, out: Path, remove: Sequence[str], rename: Mapping[str, str])
                 copy_images(source.image_archive, folder.image_archive, before["classes"], names)
         os.replace(folder.path, out.resolve())
     if after["features"]:
-        results["by_class"] = compare_by_class(before, after, dict(enumerate(staying)))
+        results["by_class"] = compare_by_class(before, after, staying)
     return results
 
 

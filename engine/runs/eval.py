@@ -62,10 +62,8 @@ def evaluate(
                 scenario, unknown = _given_images(data, checkpoint)
             else:
                 scenario = _images_of_run(run, checkpoint, config, stack)
-            ranks, start = (
-                Ranks(choose_device(config.runtime.device)),
-                Start("resumed", checkpoint, scenario=scenario),
-            )
+            ranks = Ranks(choose_device(config.runtime.device))
+            start = Start("resumed", checkpoint, scenario=scenario)
             setup = set_up(config, ranks, start, any_size=bool(data))
             method, (logits, labels) = setup.method, _logits(setup, checkpoint, stack)
     figures = _figures(logits[rule := rule or method.rule].cpu(), labels.cpu(), checkpoint["classes"])

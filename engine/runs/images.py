@@ -120,22 +120,17 @@ def restore_split(scenario: Scenario, match: Match) -> Scenario:
             )
         removed[label] = np.flatnonzero(is_gone).tolist()
     rows = {split: match.rows[split][match.rows[split] >= 0] for split in SPLITS}
-    labels = [np.argsort(images.labels, kind="stable") for images in scenario.splits.values()]
-    if np.array_equal(rows["train"], labels[0]) and np.array_equal(
-        rows["test"], len(scenario.train) + labels[1]
-    ):
-        scenario = replace(scenario, removed=removed)
-    else:
-        train, test = scenario.train, scenario.test
+    train, test = scenario.train, scenario.test
+    by_class = np.argsort(train.labels, kind="stable"), len(train) + np.argsort(test.labels, kind="stable")
+    if not all(map(np.array_equal, rows.values(), by_class)):
         both: ImageSet = replace(
             train,
             labels=np.concatenate([train.labels, test.labels]),
             paths=[*(train.paths or ()), *(test.paths or ())],
             given_keys=np.concatenate([train.keys(), test.keys()]),
         )
-        scenario = replace(
-            scenario, train=both.select(rows["train"]), test=both.select(rows["test"]), removed=removed
-        )
+        train, test = both.select(rows["train"]), both.select(rows["test"])
+    scenario = replace(scenario, train=train, test=test, removed=removed)
     scenario.require_test_images()
     return scenario
 

@@ -15,11 +15,8 @@ def settle_preprocessing(config: Config, earlier: Config | None = None) -> None:
     for name in ("mean", "std"):
         if getattr(config.augment, name) is None:
             backbone = config.model.backbone.removeprefix(TIMM_PREFIX)
-            setattr(
-                config.augment,
-                name,
-                getattr(earlier.augment, name) if earlier else normalisation(backbone)[name],
-            )
+            values = getattr(earlier.augment, name) if earlier else normalisation(backbone)[name]
+            setattr(config.augment, name, values)
     if data.transparency == "auto":
         fitting = "show" if data.is_user_data else "drop"
         data.transparency = earlier.data.transparency if earlier else fitting
