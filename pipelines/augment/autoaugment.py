@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from cpns.kernels.augment.params import Op
 
 Step = tuple[Op, float, int]  # the operation, its probability, and its level from 0 to 9 (0 if it has none)
-SUB_POLICIES = ("cifar10", "imagenet")  # the names of the paper's tables
 
 
 def sub_policies(name: str) -> list[list[Step]]:

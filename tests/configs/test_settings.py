@@ -18,7 +18,7 @@ from cpns.engine.methods.build import make_method
 from cpns.engine.methods.lucir import Lucir
 from cpns.engine.models.backbones import build_extractor
 from cpns.kernels.cpns.reference import DISTANCES, SURROGATES
-from cpns.pipelines.augment.autoaugment import SUB_POLICIES
+from cpns.pipelines.augment.autoaugment import sub_policies
 from support import ON_CPU, TINY
 
 
@@ -175,9 +175,10 @@ def test_the_choices_of_cpns_are_those_that_the_loss_has():
     assert rules["surrogate"][0].wanted == one_of(*SURROGATES).wanted
 
 
-def test_the_choices_of_autoaugment_are_the_tables_that_exist():
+def test_the_choices_of_autoaugment_are_tables_that_exist():
     rules = {key: traits.rules for key, _, traits in AugmentSettings().walk()}
-    assert rules["autoaugment"][0].wanted == one_of("none", *SUB_POLICIES).wanted
+    names = rules["autoaugment"][0].wanted.removeprefix("one of none, ").split(", ")
+    assert [len(sub_policies(name)) for name in names] == [25, 25]
 
 
 class Wider(Lucir):

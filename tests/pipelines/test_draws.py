@@ -8,7 +8,7 @@ from scipy import stats
 from torchvision.transforms import RandomResizedCrop
 
 from cpns.kernels.augment.params import Op
-from cpns.pipelines.augment.autoaugment import SUB_POLICIES, as_arrays, strength, sub_policies
+from cpns.pipelines.augment.autoaugment import as_arrays, strength, sub_policies
 from cpns.pipelines.augment.draws import draw_crop_boxes, draw_params
 from cpns.pipelines.augment.policy import Policy
 
@@ -33,7 +33,7 @@ def test_shifts_flips_brightness_and_cutout_are_uniform_and_independent():
     assert np.abs(np.corrcoef(with_next_view.T) - np.eye(14)).max() < 0.015
 
 
-@pytest.mark.parametrize("name", SUB_POLICIES)
+@pytest.mark.parametrize("name", ["cifar10", "imagenet"])
 def test_autoaugment_applies_each_operation_with_its_probability_and_a_fair_sign(name):
     assert len(sub_policies(name)) == 25
     expected = np.zeros((len(Op), len(Op)))
