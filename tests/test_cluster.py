@@ -98,9 +98,9 @@ def test_two_jobs_on_one_node_each_equal_srun_torchrun(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("key", ["seed", "scenario.max_tasks", "run.dir"])
+@pytest.mark.parametrize("key", ["seed", "scenario.max_tasks", "run.dir", "data.root"])
 def test_tasks_with_different_settings_are_refused(tmp_path, key):
-    value = f"{tmp_path}/{{task}}" if key == "run.dir" else "1{task}"
+    value = f"{tmp_path}/{{task}}" if key in ("run.dir", "data.root") else "1{task}"
     command = (*TRAIN, f"run.dir={tmp_path}/run", f"{key}={value}")
     with running(srun(*command, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())) as tasks:
         assert all(f"differ in {key}" in output and "WORLD_SIZE=1" in output for output in outputs(tasks))

@@ -92,7 +92,8 @@ def require_same_settings(config: Config, ranks: Ranks) -> None:
     first, *others = ranks.gather(asdict(config))
     keys = {key for other in others for key in changed_settings(first, other)}
     # The ranks take the same collectives only if the first two agree. torchrun's nodes may name any folder.
-    shared = ["scenario.max_tasks", "eval.every", *(["run.dir"] if read_placement().by_srun else [])]
+    folders = ["run.dir", "data.root"] if read_placement().by_srun else []
+    shared = ["scenario.max_tasks", "eval.every", *folders]
     keys |= {key for other in others for key in shared if flatten(other)[key] != flatten(first)[key]}
     if keys:
         raise UserError(

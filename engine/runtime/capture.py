@@ -183,7 +183,7 @@ def _deadline() -> Iterator[None]:
     def give_up() -> None:
         print(
             f"error: Capturing the step has hung for {CAPTURE_SECONDS} s. The last checkpoint is intact. "
-            "Go on with runtime.cuda_graph=false, and with run.dir set to this run's folder.",
+            "Repeat the command with runtime.cuda_graph=false.",
             file=sys.stderr,
             flush=True,
         )
