@@ -123,7 +123,8 @@ def test_add_goes_on_from_any_method_and_resumes(tmp_path, method, plugin):
     (tmp_path / "parts/checkpoints/task-0003.pt").unlink()
     assert cpns(*command, "scenario.increment=1", "--out", tmp_path / "parts") == 0
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
-    assert list(map(len, exemplars_of(tmp_path / "whole"))) == [{"bic": 6, "lwf": 0, "foster": 7}[method]] * 4
+    exemplars = {"bic": [6] * 4, "lwf": [], "foster": [7] * 4}[method]
+    assert list(map(len, exemplars_of(tmp_path / "whole"))) == exemplars
 
 
 def test_a_folder_that_names_a_known_class_is_left_out(orphan, tmp_path, caplog):
