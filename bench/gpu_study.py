@@ -22,6 +22,8 @@ _RUNS = [
     ("cifar100_quick", "cifar100_quick", 2, 2),
     *((f"cifar100_{head}", f"cifar100_{head}", 2, 1) for head in ("simplecil", "ncm", "ridge", "ranpac")),
     ("cifar100_quick_fifth", _FIFTH, 1, 2),
+    ("cifar100_quick_fifth_cpns", f"{_FIFTH} plugin=cpns plugin.lam=0.5 plugin.intra_replay=false", 1, 2),
+    ("cifar100_quick_fifth_epsilon", f"{_FIFTH} plugin=cpns plugin.epsilon=0.001", 1, 2),
     ("cifar100_strong", "cifar100_strong", 5, 3),
     ("cifar100_der", "cifar100_der", 8, 3),
     ("cifar100_der_cpns", "cifar100_der_cpns", 12, 3),
