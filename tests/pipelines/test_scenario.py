@@ -37,7 +37,9 @@ def test_a_file_that_is_no_order_is_refused(tmp_path, text):
         class_order(names(3), str(tmp_path / "order.yaml"), 0, None)
 
 
-@pytest.mark.parametrize(("wanted", "message"), [(["c1", "c1"], "2 times"), (["c1", "cc2"], "'cc2'.*'c2'")])
+@pytest.mark.parametrize(
+    ("wanted", "message"), [(["c1", "c1"], "2 times"), (["c1", "cc2"], "'cc2'.*mean c2")]
+)
 def test_named_classes_must_exist_and_be_distinct(wanted, message):
     with pytest.raises(UserError, match=message):
         class_order(names(3), "shuffled", 0, wanted)
