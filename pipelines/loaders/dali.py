@@ -34,6 +34,8 @@ from cpns.pipelines.sampler import Request
 log = logging.getLogger(__name__)
 dali: Any = nvidia.dali  # its type stubs lack the constants and the backend's functions
 
+Reads = list[Future[list[Sample]]]
+
 _FILES_AHEAD = 512  # and at least the batch after the one that is asked for
 _BUFFERS_IN_USE = 4
 _MOST_FAILURES_IN_A_ROW = 3
@@ -120,7 +122,7 @@ class DaliLoader(Loader):
             self._failures_allowed = _MOST_FAILURES_IN_A_ROW
 
     def _batches(self, images: ImageSet, requests: Iterable[Request]) -> Batches:
-        ahead: deque[tuple[Request, list[Future[Sample]], Future[Any]]] = deque()
+        ahead: deque[tuple[Request, Reads, Future[Any]]] = deque()
 
         def oldest() -> Tensor:
             request, _, crops = ahead[0]
@@ -134,7 +136,7 @@ class DaliLoader(Loader):
                     raise ValueError(f"{len(request.ids)} ids exceed max_batch={self.max_batch}.")
                 samples = self._read(images, request, trust_jpegs=True)
                 ahead.append((request, samples, self._runner.submit(self._crop, images, request, samples)))
-                while len(ahead) > 1 and sum(len(files) for _, files, _ in ahead) >= _FILES_AHEAD:
+                while len(ahead) > 1 and sum(len(queued.ids) for queued, _, _ in ahead) >= _FILES_AHEAD:
                     yield oldest()
             while ahead:
                 yield oldest()
@@ -143,15 +145,19 @@ class DaliLoader(Loader):
                 for future in (crops, *samples):
                     future.cancel()
 
-    def _read(self, images: ImageSet, request: Request, trust_jpegs: bool) -> list[Future[Sample]]:
-        return [
-            self._readers.submit(read_sample, images, request, column, self.policy, trust_jpegs)
-            for column in range(len(request.ids))
-        ]
+    def _read(self, images: ImageSet, request: Request, trust_jpegs: bool) -> Reads:
+        """Start reading a request's files, several to a job: a job costs the host as much as a file does.
 
-    def _crop(self, images: ImageSet, request: Request, samples: list[Future[Sample]]) -> Any:
-        def feed(futures: list[Future[Sample]]) -> Feed:
-            return make_feed([future.result() for future in futures], request, self.policy)
+        At least two requests are under way, so each needs jobs for only half of the readers.
+        """
+        read = partial(read_sample, images, request, policy=self.policy, trust_jpegs=trust_jpegs)
+        columns = range(len(request.ids))
+        each = max(1, 2 * len(columns) // READERS)
+        return [self._readers.submit(list, map(read, columns[i : i + each])) for i in columns[::each]]
+
+    def _crop(self, images: ImageSet, request: Request, samples: Reads) -> Any:
+        def feed(reads: Reads) -> Feed:
+            return make_feed([sample for job in reads for sample in job.result()], request, self.policy)
 
         inputs = feed(samples)
         try:
