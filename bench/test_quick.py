@@ -15,7 +15,7 @@ from cpns.pipelines.index import ImageSet
 from cpns.pipelines.sampler import Request
 from workloads import DEVICE, ON_GPU, stage_workload
 
-# The recipe that `cifar100_quick` was tuned from.
+# A narrower network with strides, for comparison.
 UNTUNED = "cifar100_strong model.backbone=convnet model.widths=[32,64,128,128,256,256] "
 UNTUNED += "model.strides=[1,2,2,1,2,1] augment.cutout=8 train.batch_size=128"
 
