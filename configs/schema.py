@@ -65,6 +65,12 @@ class DataSettings(Settings):
     # `auto` and null are settled when a run begins, and stay so: engine/runs/preprocessing.py.
     transparency: str = setting("auto", one_of("auto", "show", "drop"))
     bit_depth: int | None = setting(None, one_of(*range(8, 17)))
+    # These choose where a folder or a table can be read in two ways. `legacy` is for runs that began before
+    # there was a choice, and keeps their images and their split.
+    layout: str = setting("auto", one_of("auto", "folders", "subfolders", "legacy"))
+    file_column: str | None = setting(None, path=True)
+    label_column: str | None = setting(None, path=True)
+    image_folder: str | None = setting(None, path=True)  # relative to the table
     name: str | None = setting(None, mutable=True, path=True)  # null: the root's
     _target_: str | None = None  # a `CustomDataset`, and its keywords
     options: dict[str, Any] = setting({})
@@ -292,6 +298,10 @@ def learning_settings(tree: dict[str, Any]) -> dict[str, Any]:
 NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "data.transparency": ("auto", "drop"),
     "data.bit_depth": (None, 16),
+    "data.layout": ("auto", "legacy"),
+    "data.file_column": (None,),
+    "data.label_column": (None,),
+    "data.image_folder": (None,),
     "data._target_": (None,),
     "model._target_": (None,),
     "augment.interpolation": ("bilinear",),

@@ -8,21 +8,25 @@ from contextlib import contextmanager
 from typing import IO, NoReturn
 
 import numpy as np
+import pi_heif
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from cpns.configs.errors import UserError
 from cpns.pipelines.archives import MemberPath
 from cpns.pipelines.index import Conversion, ImageSet, line_list
 
+# The plug-in knows HEIC by its content, under any name. It turns the picture upright and resets the EXIF tag.
+pi_heif.register_heif_opener()
+
 JPEG_END = b"\xff\xd9"
 PNG_END = b"IEND\xaeB`\x82"
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".webp", ".avif", ".jp2"),
-    *(".tif", ".tiff", ".gif", ".ppm", ".pgm", ".pbm", ".pnm", ".tga"),
+    *(".tif", ".tiff", ".gif", ".ppm", ".pgm", ".pbm", ".pnm", ".tga", ".heic", ".heif", ".hif"),
 )
 # Photos that Pillow cannot read. Of some raw files it would silently read the thumbnail.
 FOREIGN_SUFFIXES = (
-    *(".heic", ".heif", ".hif", ".jxl", ".dng", ".raw", ".cr2", ".cr3", ".crw", ".nef", ".nrw"),
+    *(".jxl", ".dng", ".raw", ".cr2", ".cr3", ".crw", ".nef", ".nrw"),
     *(".arw", ".raf", ".orf", ".rw2", ".pef", ".srw", ".exr", ".dcm"),
 )
 _SYSTEM_FOLDERS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"})

@@ -170,3 +170,4 @@ class Dataset:
     train: ImageSet
     test: ImageSet
     has_test_split: bool = field(default=True, kw_only=True)  # False if `test` was held out of `train`
+    test_name: str = field(default="test", kw_only=True)  # "val" if the user's validation split is scored

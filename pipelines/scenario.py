@@ -41,12 +41,19 @@ class Scenario:
     # By class: the places, among the training images that the run began with, of those removed as unreadable.
     removed: dict[int, list[int]] = field(default_factory=dict)
     has_test_split: bool = True  # False if `test` was held out of `train`
+    test_name: str = "test"  # "val" for the user's validation split, "validation" under `data.validation`
+    partial_benchmark: bool = False  # it bears a benchmark's name, and has other numbers of images
     unpacked_classes: int = 0  # the images of the first so many come from another run's `images.zip`
     featured_classes: int = 0  # the first so many are known by another run's features, and need no image
 
     @property
     def splits(self) -> dict[str, ImageSet]:
         return {"train": self.train, "test": self.test}
+
+    @property
+    def evaluated_on(self) -> str:
+        """What the scores are measured on: "test", "val", "validation" or "held-out"."""
+        return self.test_name if self.has_test_split else "held-out"
 
     def converted(self, conversion: Conversion, fit: Fit | None = None) -> Self:
         """Return the scenario with another way of turning its files into pictures."""
@@ -150,7 +157,8 @@ def build_scenario(dataset: Dataset, order: list[int], tasks: list[Task], valida
         return replace(selected, labels=label_of[selected.labels])
 
     names, is_given = [dataset.class_names[i] for i in order], dataset.has_test_split or bool(validation)
-    scenario = Scenario(names, tasks, relabel(train), relabel(test), has_test_split=is_given)
+    name = "validation" if validation else dataset.test_name
+    scenario = Scenario(names, tasks, relabel(train), relabel(test), has_test_split=is_given, test_name=name)
     scenario.require_test_images()
     return scenario
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -32,14 +33,14 @@ log = logging.getLogger("cpns")
 def make_scenario(config: Config, ranks: Ranks | None = None, is_new: bool = False) -> Scenario:
     data, split = config.data, config.scenario
     root = dataset_root(data.dataset, data.root)
-    load, ranks = partial(load_dataset, data.dataset, root), ranks or Ranks(torch.device("cpu"))
+    load, ranks = partial(load_dataset, data.dataset, root, data), ranks or Ranks(torch.device("cpu"))
     if data._target_:
         load = partial(load_custom, root.expanduser().absolute(), data._target_, data.options)
     dataset = load_on_ranks(load, root, ranks)
-    _compare_with_benchmark(data.dataset, dataset, root, is_new)
+    is_partial = _is_partial_benchmark(data.dataset, dataset, root, is_new)
     order = class_order(dataset.class_names, split.order, split.order_seed, split.classes)
     tasks = split_into_tasks(len(order), split.base, split.increment)[: split.max_tasks]
-    return build_scenario(dataset, order, tasks, data.validation)
+    return replace(build_scenario(dataset, order, tasks, data.validation), partial_benchmark=is_partial)
 
 
 def convert_for_model(scenario: Scenario, config: Config, any_size: bool = False) -> Scenario:
@@ -49,10 +50,10 @@ def convert_for_model(scenario: Scenario, config: Config, any_size: bool = False
     return scenario.converted(make_conversion(config), fit)
 
 
-def _compare_with_benchmark(name: str, dataset: Dataset, root: Path, is_new: bool) -> None:
-    """Refuse a new run on other classes than the benchmark's, and warn of other numbers of images."""
+def _is_partial_benchmark(name: str, dataset: Dataset, root: Path, is_new: bool) -> bool:
+    """Return whether a benchmark has other numbers of images than published. Refuse other classes."""
     if (official := DATASETS[name].official) is None:
-        return
+        return False
     classes, train, test = len(dataset.class_names), len(dataset.train), len(dataset.test)
     if is_new and classes != official.classes:
         raise UserError(
@@ -60,12 +61,14 @@ def _compare_with_benchmark(name: str, dataset: Dataset, root: Path, is_new: boo
             "To use this recipe on other images, add data.dataset=folder. "
             "For photos, dataset=folder also brings their size and crops."
         )
-    if (classes, train, test) != (official.classes, official.train or train, official.test):
+    is_partial = (classes, train, test) != (official.classes, official.train or train, official.test)
+    if is_partial:
         log.warning(
             "%s has %s training and %s test images, which is not the whole of %s as published. "
             "Its results will bear that name, and are not comparable with the papers'.",
             *(root, f"{train:,}", f"{test:,}", name),
         )
+    return is_partial
 
 
 def log_classes(classes: list[str], counts: NDArray[np.int64]) -> None:

@@ -21,6 +21,8 @@ def settle_preprocessing(config: Config, earlier: Config | None = None) -> None:
         fitting = "show" if data.is_user_data else "drop"
         data.transparency = earlier.data.transparency if earlier else fitting
     data.name = data.name or (earlier and earlier.data.name) or _dataset_name(data)
+    if data.layout == "auto" and earlier and earlier.data.layout == "legacy":
+        data.layout = "legacy"
     if data.bit_depth is None and earlier:
         data.bit_depth = earlier.data.bit_depth
 

@@ -72,6 +72,8 @@ class Checkpoint(TrainState):
     classes: list[str]  # those of an unfinished task included
     image_counts: list[int]  # the training images that each class began with, which `memory` indexes
     inherited_tasks: int  # learnt by the run that `cpns add` or `run.start_from` began this one from
+    evaluated_on: NotRequired[str]  # as `Scenario` has these two. Versions before 5 did not record them
+    partial_benchmark: NotRequired[bool]
     edited: bool  # `cpns edit` made it, so its classes are no longer those of its data
 
 

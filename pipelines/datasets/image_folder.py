@@ -9,6 +9,7 @@ import numpy as np
 
 from cpns.configs.datasets import LIST_SUFFIXES
 from cpns.configs.errors import UserError
+from cpns.configs.schema import DataSettings
 from cpns.pipelines.datasets.folders import (
     class_folders,
     list_classes,
@@ -24,7 +25,13 @@ from cpns.pipelines.index import Dataset, ImageSet, PackedPaths, name_list, nfc
 log = logging.getLogger("cpns")
 
 
-def load_folder(root: Path, min_classes: int = 2, resuming: bool = False, hold_out: bool = True) -> Dataset:
+def load_folder(
+    root: Path,
+    min_classes: int = 2,
+    resuming: bool = False,
+    hold_out: bool = True,
+    settings: DataSettings | None = None,
+) -> Dataset:
     """Load `root/<class>/`, `root/train/<class>/` with or without `root/val` or `root/test`, or a list.
 
     Without `hold_out`, images that have no test split are all both training and test images.
