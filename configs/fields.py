@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from cpns.configs.errors import UserError
 
@@ -29,6 +29,15 @@ def at_most(limit: float) -> Rule:
 
 def one_of(*choices: Any) -> Rule:
     return Rule("one of " + ", ".join(str(choice).lower() for choice in choices), choices.__contains__)
+
+
+def check_literals(instance: object, declared_by: type) -> None:
+    """Raise a UserError if an attribute that `declared_by` annotates as a `Literal` has another value."""
+    for name, annotation in declared_by.__annotations__.items():
+        if get_origin(annotation) is Literal:
+            rule, value = one_of(*get_args(annotation)), getattr(instance, name)
+            if not rule.holds(value):
+                raise UserError(f"{type(instance).__name__}.{name} is {value!r}, and must be {rule.wanted}.")
 
 
 class Traits(NamedTuple):
@@ -75,6 +84,10 @@ class Settings:
                 if not all(map(rule.holds, items)):
                     raise UserError(f"{key} is {value!r}, and must be {rule.wanted}.")
         self.check()
+
+    def validate_words(self) -> None:
+        """Check the settings that are text, since code would take an unknown word for one of its choices."""
+        self.validate([key for key, value, _ in self.walk() if isinstance(value, str)])
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

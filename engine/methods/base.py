@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from torch import Tensor, nn
 
 from cpns.configs.errors import UserError
+from cpns.configs.fields import check_literals
 from cpns.configs.methods import MethodSettings
 from cpns.configs.schema import Schedule
 from cpns.engine.methods.batch import Batch
@@ -41,6 +42,9 @@ class Group:
 
     modules: Sequence[nn.Module]
     schedule: Schedule
+
+    def __post_init__(self) -> None:
+        self.schedule.validate(only=("optimizer", "decay"))
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,9 @@ class Stage:
     prepare: Callable[[TaskData], None] = lambda data: None
     before_epoch: Callable[[], None] = lambda: None
 
+    def __post_init__(self) -> None:
+        check_literals(self, Stage)
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -103,7 +110,7 @@ class Method(nn.Module, ABC):
     them, and then loading the weights. So neither may need data; `Stage.prepare` has it.
     """
 
-    rule = "head"  # the prediction rule that the method's paper reports: "head" or "nme"
+    rule: Literal["head", "nme"] = "head"  # the prediction rule that the method's paper reports
     accepts_bank = False
     keeps_exemplars = True
     keeps_features = False  # set by `ClosedForm`: the run keeps each image's features, and calls `fit`
@@ -118,6 +125,7 @@ class Method(nn.Module, ABC):
             self.settings = self.Settings(**settings)
         except TypeError as error:
             raise UserError(f"Cannot build {type(self).__name__}: {error}") from error
+        self.settings.validate_words()
 
     @abstractmethod
     def grow(self, task: Task) -> None:

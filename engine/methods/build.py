@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from cpns.configs.errors import UserError
+from cpns.configs.fields import check_literals
 from cpns.configs.schema import Config
 from cpns.configs.targets import instantiate
 from cpns.engine.methods.base import Method, Recipe
@@ -55,6 +56,9 @@ def make_method(config: Config, new_extractor: ExtractorMaker | None = None) -> 
     method = _build("method", config.method, recipe)
     if config.plugin._target_:
         method = _build("plugin", config.plugin, method)
+    check_literals(method, Method)
+    if method.rule == "nme" and not method.keeps_exemplars:
+        raise UserError(f"{type(method).__name__}.rule is 'nme', which needs exemplars, and it keeps none.")
     if config.bank.views and not method.accepts_bank:
         raise UserError(
             f"method={config.method.name} cannot use the feature bank: it has no frozen extractors, or its "

@@ -38,6 +38,7 @@ SMALL_RUN = (
 def check_method(config: Config) -> list[str]:
     """Return a sentence for each problem that the method and the plug-in of `config` have."""
     found: dict[str, str] = {}  # where each problem first showed
+    seen: list[Losses] = []
     method = set_up(config, ALONE, Start()).method
     for task in split_into_tasks(8, None, [3, 2, 3]):
         grow(method, task, config.seed)
@@ -45,19 +46,33 @@ def check_method(config: Config) -> list[str]:
             for parameter in method.double().parameters():  # in training's place: a teacher must differ
                 parameter.add_(0.1 * torch.rand_like(parameter) - 0.03)
         for stage in method.stages(task):
-            for problem in _problems_of_a_step(method, stage, task, config.data.image_size):
+            for problem in _problems_of_a_step(method, stage, task, config.data.image_size, seen):
                 found.setdefault(problem, f"Task {task.index + 1}, stage {stage.name}")
         method.finish(task)
-    return [*(f"{where}: {problem}" for problem, where in found.items()), *_problems_of_resuming(config)]
+    of_steps = [f"{where}: {problem}" for problem, where in found.items()]
+    return [*of_steps, *_weights_without_a_term(seen), *_problems_of_resuming(config)]
 
 
-def _problems_of_a_step(method: Method, stage: Stage, task: Task, size: int) -> Iterator[str]:
-    """Compare a step on one rank and on two, in eval mode, since BatchNorm differs by rank by design."""
+def _weights_without_a_term(seen: list[Losses]) -> Iterator[str]:
+    """Find misspelt weights. One step cannot show them, since a weight's term may come in a later task."""
+    terms = sorted({name for losses in seen for name in losses.terms})
+    for name in sorted({name for losses in seen for name in losses.weights}.difference(terms)):
+        yield f"The weight {name!r} belongs to no term. The terms are {', '.join(terms)}."
+
+
+def _problems_of_a_step(
+    method: Method, stage: Stage, task: Task, size: int, seen: list[Losses]
+) -> Iterator[str]:
+    """Compare a step on one rank and on two, in eval mode, since BatchNorm differs by rank by design.
+
+    The step's losses are appended to `seen`.
+    """
     method.eval().requires_grad_(False)
     trained = list(trained_modules(stage).requires_grad_(True).parameters())
     images, labels = synthetic_batch(stage, task, size, method.keeps_exemplars)
     with _Copies() as copies, _Reads() as reads:
         alone = stage_losses(stage, task, images, labels)
+    seen.append(alone)
     for place in dict.fromkeys(reads.places + copies.places) if method.capturable else ():
         yield f"{place} reads a value on the CPU. Mask rows, or set capturable = False."
     gradients = torch.autograd.grad(alone.total(), trained, allow_unused=True)
