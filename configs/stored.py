@@ -1,6 +1,7 @@
 """Turns the settings that a run has stored into a `Config` again."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from copy import deepcopy
 from dataclasses import asdict
 from functools import reduce
@@ -14,14 +15,23 @@ from cpns.configs.errors import UserError, did_you_mean
 from cpns.configs.fields import flatten
 from cpns.configs.overrides import parse_values, split_overrides
 from cpns.configs.schema import Config, keys_where
+from cpns.configs.targets import CODE_SECTIONS, require_trusted
 
 
-def restore_config(stored: dict[str, Any], overrides: Sequence[str] = ()) -> Config:
+def restore_config(
+    stored: dict[str, Any],
+    overrides: Sequence[str] = (),
+    *,
+    builds: Collection[str] = CODE_SECTIONS,
+    named: Collection[str] = (),
+) -> Config:
     """Return the stored settings, changed by `runtime=` and by single keys.
 
-    A setting that the run's release lacked gets its default.
+    A setting that the run's release lacked gets its default. A run may be a stranger's, so its text is never
+    interpolated, and it is refused if it names outside code in a section whose class the caller `builds`.
+    That code is allowed under `trusting_code`, or if it is `named` here or in the overrides.
     """
-    given, values = split_overrides(overrides), deepcopy(stored)
+    given, values = split_overrides(overrides), _as_plain_text(stored)
     values["data"] = {"transparency": "drop", "bit_depth": 16} | values["data"]  # as the first release read
     if (runtime := given.pop("runtime", None)) is not None:
         if runtime not in (known := presets.options("runtime")):
@@ -35,13 +45,32 @@ def restore_config(stored: dict[str, Any], overrides: Sequence[str] = ()) -> Con
             raise UserError(f"Unknown setting {key!r}.{did_you_mean(key, known)}")
         if not text:
             raise UserError(f"{key} cannot be empty.")
-    for key, value in parse_values(given).items():
+    parsed = parse_values(given)
+    for key, value in parsed.items():
         *sections, name = key.split(".")
         reduce(lambda tree, section: tree.setdefault(section, {}), sections, values)[name] = value
     # Paths and class names go round OmegaConf, which would read a `${` in them.
     places = [key.split(".") for key in (*keys_where(path=True), "scenario.classes")]
-    texts = {(section, name): values[section].pop(name, None) for section, name in places}
+    for section, name in places:
+        values[section].pop(name, None)
     config = to_config(values, given, is_stored=True)
-    for (section, name), text in texts.items():
-        setattr(getattr(config, section), name, text)
+    for section, name in places:
+        text = parsed.get(f"{section}.{name}", stored[section].get(name))
+        setattr(getattr(config, section), name, deepcopy(text))
+    named = [*named, *(value for key, value in parsed.items() if key.endswith("._target_"))]
+    require_trusted(asdict(config), builds, named)
     return config
+
+
+def stored_settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return the stored settings with today's defaults, to be compared or shown, and never to be built."""
+    return asdict(restore_config(stored, builds=()))
+
+
+def _as_plain_text(value: Any) -> Any:
+    """Return a copy in which every `${` is escaped for OmegaConf, with the backslashes before it."""
+    if isinstance(value, dict):
+        return {key: _as_plain_text(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_plain_text(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

@@ -1,6 +1,7 @@
 """The commands as functions. They raise `UserError` for a mistake, and leave the process as they found it.
 
 `settings` are written as on the command line. The log goes to the logger "cpns".
+A run that names a class from outside cpns is opened only with `trust_code`, since that executes its code.
 """
 
 import os
@@ -10,6 +11,7 @@ from typing import Any
 
 from cpns.configs.compose import load_config
 from cpns.configs.errors import UserError
+from cpns.configs.targets import trusting_code
 from cpns.engine.inference import export as exporting
 from cpns.engine.inference.predict import predictions
 from cpns.engine.runs import add as adding
@@ -29,43 +31,58 @@ def _path(path: _Path) -> Path:
 
 
 @preserve_global_state()
-def train(*settings: str, config_dir: _Path | None = None) -> dict[str, Any]:
+def train(*settings: str, config_dir: _Path | None = None, trust_code: bool = False) -> dict[str, Any]:
     """Train a preset, or go on with it. Return the contents of `results.json`."""
-    return start_run(load_config(settings, _path(config_dir) if config_dir else None))
+    with trusting_code(trust_code):
+        return start_run(load_config(settings, _path(config_dir) if config_dir else None))
 
 
 @preserve_global_state()
-def resume(run: _Path, *settings: str) -> dict[str, Any]:
+def resume(run: _Path, *settings: str, trust_code: bool = False) -> dict[str, Any]:
     """Go on with the run in a folder. Return the contents of `results.json`."""
-    return resume_run(_path(run), settings)
+    with trusting_code(trust_code):
+        return resume_run(_path(run), settings)
 
 
 @preserve_global_state()
-def add(run: _Path, data: _Path, out: _Path, *settings: str) -> dict[str, Any]:
+def add(run: _Path, data: _Path, out: _Path, *settings: str, trust_code: bool = False) -> dict[str, Any]:
     """Learn more classes or photos from a finished run. Return the contents of the new `results.json`.
 
     `held_out` has each task's number of test images.
     For a run on a frozen backbone, `by_class` has each class's `label`, `held_out`, `before` and `after`.
     """
-    return adding.add(_path(run), _path(data), _path(out), settings)
+    with trusting_code(trust_code):
+        return adding.add(_path(run), _path(data), _path(out), settings)
 
 
 @preserve_global_state()
 def edit(
-    run: _Path, out: _Path, *, remove: str | Iterable[str] = (), rename: Mapping[str, str] | None = None
+    run: _Path,
+    out: _Path,
+    *,
+    remove: str | Iterable[str] = (),
+    rename: Mapping[str, str] | None = None,
+    trust_code: bool = False,
 ) -> dict[str, Any]:
     """Remove or rename classes. Return the new `results.json`, with `by_class` as `add` does."""
-    return editing.edit(
-        _path(run), _path(out), [remove] if isinstance(remove, str) else [*remove], rename or {}
-    )
+    with trusting_code(trust_code):
+        return editing.edit(
+            _path(run), _path(out), [remove] if isinstance(remove, str) else [*remove], rename or {}
+        )
 
 
 @preserve_global_state()
 def evaluate(
-    run: _Path, data: _Path | None = None, *settings: str, task: int | None = None, rule: str | None = None
+    run: _Path,
+    data: _Path | None = None,
+    *settings: str,
+    task: int | None = None,
+    rule: str | None = None,
+    trust_code: bool = False,
 ) -> dict[str, Any]:
     """Score a model on `data`, or on its run's test images. Return what `cpns eval --json` prints."""
-    return scoring.evaluate(_path(run), _path(data) if data else None, task, rule, settings)
+    with trusting_code(trust_code):
+        return scoring.evaluate(_path(run), _path(data) if data else None, task, rule, settings)
 
 
 @preserve_global_state()
@@ -78,18 +95,21 @@ def predict(
     batch_size: int = 32,
     device: str = "auto",
     reject: bool = False,
+    trust_code: bool = False,
 ) -> list[dict[str, Any]]:
     """Classify images, as `cpns predict --json` does. One that cannot be read has `path` and `error`."""
     paths = [images] if isinstance(images, str | os.PathLike) else images
-    return list(predictions(_path(run), list(map(_path, paths)), task, top, batch_size, device, reject))
+    with trusting_code(trust_code):
+        return list(predictions(_path(run), list(map(_path, paths)), task, top, batch_size, device, reject))
 
 
 @preserve_global_state()
 def export(
-    run: _Path, out: _Path, *, task: int | None = None, self_contained: bool = False
+    run: _Path, out: _Path, *, task: int | None = None, self_contained: bool = False, trust_code: bool = False
 ) -> dict[str, Any]:
     """Write an ONNX file. Return its number of `classes`, and its largest `difference` from PyTorch."""
-    return exporting.export(_path(run), _path(out), task, self_contained)
+    with trusting_code(trust_code):
+        return exporting.export(_path(run), _path(out), task, self_contained)
 
 
 @preserve_global_state()

@@ -5,8 +5,10 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from cpns.configs.targets import trusting_code
 from cpns.engine import __version__
 from cpns.engine.commands.status import exit_status
+from cpns.engine.commands.trust import TRUST_OPTION
 
 # Each is a module of `commands/` with a `main(arguments)`, and is imported only when it is asked for.
 COMMANDS = {
@@ -35,7 +37,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="see `cpns COMMAND --help`")
     parser.add_argument("--version", action="version", version=f"cpns {__version__}")
     name = parser.parse_args(arguments[:1]).command
-    return exit_status(lambda: import_module(f"cpns.engine.commands.{name}").main(arguments[1:]))
+    rest = [argument for argument in arguments[1:] if argument != TRUST_OPTION]
+    with trusting_code(TRUST_OPTION in arguments):
+        return exit_status(lambda: import_module(f"cpns.engine.commands.{name}").main(rest))
 
 
 if __name__ == "__main__":

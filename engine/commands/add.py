@@ -7,6 +7,7 @@ import numpy as np
 
 from cpns.engine.commands.changes import print_by_class
 from cpns.engine.commands.status import is_main, user_path
+from cpns.engine.commands.trust import add_trust_option
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -21,6 +22,7 @@ def main(arguments: Sequence[str]) -> None:
     )
     parser.add_argument("--out", required=True, type=user_path, metavar="NEW_RUN")
     parser.add_argument("settings", nargs="*", metavar="key=value", help="as for `cpns train`")
+    add_trust_option(parser)
     options = parser.parse_intermixed_args(arguments)
     from cpns.engine import api
 

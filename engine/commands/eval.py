@@ -6,12 +6,13 @@ import os
 from collections.abc import Sequence
 
 from cpns.engine.commands.status import escaped
+from cpns.engine.commands.trust import add_trust_option
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="cpns eval",
-        usage="cpns eval RUN [FOLDER] [--task N] [--rule RULE] [--json] [key=value ...]",
+        usage="cpns eval RUN [FOLDER] [--task N] [--rule RULE] [--json] [--trust-code] [key=value ...]",
         description="Score a run's model on labelled images, or without FOLDER on its own test images.",
     )
     parser.add_argument("run", metavar="RUN")
@@ -21,6 +22,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--task", type=int, metavar="N", help="the model after task N, counted from 1")
     parser.add_argument("--rule", type=str.lower, help="head or nme (default: that of the run's results)")
     parser.add_argument("--json", action="store_true", help="print all the figures as one JSON object")
+    add_trust_option(parser)
     options = parser.parse_intermixed_args(arguments)
     from cpns.engine import api
 

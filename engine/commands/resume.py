@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from cpns.engine.commands.status import user_path
+from cpns.engine.commands.trust import add_trust_option
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -12,6 +13,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument(
         "settings", nargs="*", metavar="key=value", help="those that may change, as data.root"
     )
+    add_trust_option(parser)
     options = parser.parse_args(arguments)
     from cpns.engine import api
 

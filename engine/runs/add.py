@@ -17,6 +17,7 @@ from cpns.configs.errors import UserError
 from cpns.configs.overrides import split_overrides
 from cpns.configs.schema import Config, ScenarioSettings
 from cpns.configs.stored import restore_config
+from cpns.configs.targets import MODEL_SECTIONS
 from cpns.engine.closed_form.comparison import compare_by_class
 from cpns.engine.closed_form.store import StoredFeatures
 from cpns.engine.memory.exemplars import StoredMemory
@@ -51,7 +52,9 @@ def add(source: Path, data: Path, out: Path, overrides: Sequence[str]) -> dict[s
 def _added_config(source: Checkpoint, overrides: Sequence[str]) -> Config:
     """Return the source's settings for a folder of new classes, without how its machine computed."""
     defaults = ["runtime=fast", "data.loader=auto", "data.workers=null", "data.name=null", "run.name=null"]
-    config = restore_config(source["config"], [*defaults, "run.start_from=null", *overrides])
+    config = restore_config(
+        source["config"], [*defaults, "run.start_from=null", *overrides], builds=MODEL_SECTIONS
+    )
     given = split_overrides(overrides)
     if not config.data.is_user_data:  # a benchmark has shown the model neither kind of picture
         config.data.transparency = config.data.transparency if "data.transparency" in given else "auto"
@@ -77,7 +80,8 @@ def run_added(config: Config, source: Checkpoint) -> dict[str, Any]:
         scenario, state = extend_scenario(config, source, stack)
         ranks = stack.enter_context(join_ranks(config.runtime.device))
         require_same_settings(config, ranks)
-        results = run(config, ranks, Start("added", state, len(state["history"]), scenario), saved.append)
+        start = Start("added", state, len(state["history"]), scenario, source["provenance"])
+        results = run(config, ranks, start, saved.append)
     log_time(results)
     per_class = scenario.counts()[1]
     if source["features"] and ranks.is_main:

@@ -8,9 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from cpns.configs.errors import UserError
+from cpns.configs.provenance import digest
 from cpns.engine.storage.checkpoint import Checkpoint
 from cpns.engine.storage.fingerprint import (
     SPLITS,
@@ -21,7 +24,7 @@ from cpns.engine.storage.fingerprint import (
     write_unreadable,
 )
 from cpns.pipelines.decode import UnreadableImages
-from cpns.pipelines.index import ImageSet, name_list, rows_by_label
+from cpns.pipelines.index import ImageSet, hash64, name_list, nfc, rows_by_label
 from cpns.pipelines.scan import FileRecords, ScanResult, unreadable_files
 from cpns.pipelines.scenario import Scenario
 
@@ -36,6 +39,32 @@ class Match:
     records: dict[str, FileRecords]  # the fingerprint from now on
     rows: dict[str, NDArray[np.intp]]  # of each of those records; −1 for a removed file
     changes: dict[int, list[tuple[str, int]]]  # by label: what happened, and to which row, or −1
+
+
+@dataclass(frozen=True)
+class LearntImages:
+    """The content of the images that a run trains on, by which `cpns eval` knows them under any name."""
+
+    records: FileRecords
+    earlier: Tensor | None  # the digests in the checkpoint that the run starts from
+
+    def digests(self, classes: int) -> Tensor:
+        found = self.records["digest"][self.records["label"] < classes].view(np.int64)
+        earlier = found[:0] if self.earlier is None else self.earlier.numpy()
+        return torch.from_numpy(np.union1d(earlier, found[found != 0]))
+
+
+def images_digest(records: dict[str, FileRecords], scenario: Scenario) -> str:
+    """Digest the images' content, classes and split. Neither their names nor any order counts."""
+    parts = []
+    for split in SPLITS:
+        own = records[split][records[split]["label"] >= scenario.unpacked_classes]
+        # Of many files only a sample has digests, and names choose it. Their sizes tell them apart.
+        by_size = not own["digest"].all() and len(np.unique(own["size"])) > 1
+        content = own["size"] if by_size else own["digest"]
+        for label, rows in rows_by_label(own["label"]).items():
+            parts.append((split, nfc(scenario.class_names[label]), hash64(np.sort(content[rows]).tobytes())))
+    return digest(sorted(parts))
 
 
 def verify_images(
@@ -209,14 +238,14 @@ def _match_class(
     may_move = any(record[:2] in unreadable for split in SPLITS for record in then[split].tolist())
     changes = []
     for split, other in (SPLITS, SPLITS[::-1]):
-        for place, (label, key, size, digest) in enumerate(then[split].tolist()):
+        for place, (label, key, size, content) in enumerate(then[split].tolist()):
             if may_move and rows[split][place] < 0:
                 rows[split][place] = spare[other].pop(key, -1)
             if (label, key) in unreadable:
                 continue
             if (row := rows[split][place]) < 0:
                 changes.append(("missing", row))
-            elif today["size"][row] != size or (digest and today["digest"][row] not in (0, digest)):
+            elif today["size"][row] != size or (content and today["digest"][row] not in (0, content)):
                 changes.append(("changed", row))
     new = [row for split in SPLITS for row in spare[split].values()]
     # Under `data.validation`, a removal can also bring in an image of the unused test split. It stays out.

@@ -19,6 +19,7 @@ from cpns.configs.fields import flatten
 from cpns.configs.identity import ANY_NUMBER, AUTOMATIC, run_identity
 from cpns.configs.schema import Config
 from cpns.configs.stored import restore_config
+from cpns.configs.targets import named_targets
 from cpns.engine.runs.data import make_scenario
 from cpns.engine.runs.preprocessing import settle_preprocessing
 from cpns.engine.runs.start import was_added
@@ -52,7 +53,7 @@ def choose_folder(config: Config, stack: ExitStack) -> str:
 
 def _matches(folders: list[Path], config: Config) -> Iterator[tuple[Path, dict[str, Any]]]:
     """Yield the folders that hold this run, each with its flat settings."""
-    wanted = run_identity(asdict(config))
+    wanted, named = run_identity(asdict(config)), named_targets(asdict(config))
     for folder in folders:
         try:
             stored = _stored_settings(folder)
@@ -60,7 +61,7 @@ def _matches(folders: list[Path], config: Config) -> Iterator[tuple[Path, dict[s
             # Most folders are ruled out here, before the slow step of adding today's defaults.
             if any(identity[key] != wanted[key] for key in identity.keys() & wanted.keys() - {*AUTOMATIC}):
                 continue
-            stored = asdict(restored := restore_config(stored))
+            stored = asdict(restored := restore_config(stored, named=named))
             as_given = run_identity(stored) | _automatic_settings(folder, restored, config)
         except _UNREADABLE:
             continue

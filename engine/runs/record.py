@@ -5,13 +5,20 @@ from typing import Any
 
 import numpy as np
 
+from cpns.configs.machine_paths import text_without_paths
+from cpns.configs.provenance import Provenance, digest
+from cpns.configs.user_code import code_digests
+from cpns.engine import __version__
 from cpns.engine.memory.exemplars import Memory
+from cpns.engine.runs.images import LearntImages, images_digest
 from cpns.engine.runs.setup import Setup
+from cpns.engine.runs.start import Start
 from cpns.engine.storage.checkpoint import Checkpoint, TrainState
 from cpns.engine.storage.image_archive import archive_index, holds_images, write_images
 from cpns.engine.storage.migrations import CHECKPOINT_VERSION
 from cpns.engine.storage.results import results_from
 from cpns.engine.storage.run_folder import RunFolder
+from cpns.pipelines.scan import FileRecords
 
 
 @dataclass
@@ -20,6 +27,9 @@ class RunRecord:
     folder: RunFolder
     inherited_tasks: int
     images_verified: bool  # False for a finished run without a fingerprint
+    provenance: Provenance  # with the warnings of earlier starts
+    logged: list[str]  # this start's warnings, which go on growing
+    learnt: LearntImages
 
     def checkpoint_of(self, state: TrainState, runtime: dict[str, Any] | None = None) -> Checkpoint:
         """Add the run's settings and classes to `state`. `runtime` says what computed it, if not this run."""
@@ -35,7 +45,15 @@ class RunRecord:
             image_counts=[count + len(scenario.removed.get(label, ())) for label, count in enumerate(counts)],
             inherited_tasks=self.inherited_tasks,
             edited=False,
+            provenance=self.provenance | {"warnings": self._warnings()},
+            learnt_digests=None if state["features"] else self.learnt.digests(seen),
         )
+
+    def _warnings(self) -> list[str]:
+        config = self.setup.config
+        paths = config.data.root, config.run.dir, config.run.source, config.run.start_from
+        logged = [text_without_paths(message, paths) for message in self.logged]
+        return list(dict.fromkeys([*self.provenance["warnings"], *logged]))
 
     def write(self, checkpoint: Checkpoint) -> None:
         """Write a checkpoint and, if it ends a task, the results so far."""
@@ -79,3 +97,16 @@ class RunRecord:
         wanted = archive_index(scenario, ids) if self.images_verified else {"classes": scenario.class_names}
         if newly_learnt or not holds_images(path, wanted):  # at ImageNet-1000, writing takes minutes
             write_images(path, scenario, ids, config)
+
+
+def new_provenance(setup: Setup, start: Start, records: dict[str, FileRecords]) -> Provenance:
+    """Return what this run is of. It keeps the warnings of the checkpoint that it starts from."""
+    code = code_digests(asdict(setup.config))
+    images = images_digest(records, setup.scenario)
+    return Provenance(
+        cpns_version=__version__,
+        images_digest=digest(start.origin["images_digest"], images) if start.origin else images,
+        code_digest=digest(code) if code else "",
+        code=code,
+        warnings=start.checkpoint["provenance"]["warnings"] if start.checkpoint else [],
+    )

@@ -8,7 +8,7 @@ from typing import Any
 from cpns.configs.errors import UserError
 from cpns.configs.fields import flatten
 from cpns.configs.overrides import split_overrides
-from cpns.configs.stored import restore_config
+from cpns.configs.stored import restore_config, stored_settings
 from cpns.engine.runs.add import run_added
 from cpns.engine.runs.changes import require_changeable
 from cpns.engine.runs.train import start_run
@@ -20,7 +20,7 @@ def resume_run(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     folder = RunFolder(path)
     stored = folder.read_config()
     config = restore_config(stored, overrides)
-    then, now = flatten(asdict(restore_config(stored))), flatten(asdict(config))
+    then, now = flatten(stored_settings(stored)), flatten(asdict(config))
     require_changeable("resume", (key for key in split_overrides(overrides) if then.get(key) != now.get(key)))
     config.run.dir = str(folder.path)
     if not config.run.source:

@@ -78,7 +78,7 @@ def set_up(
     backbone's weights, and `any_size` accepts pictures of other sizes than the dataset's.
     """
     earlier = start.on_same_data
-    settle_preprocessing(config, restore_config(earlier["config"]) if earlier else None)
+    settle_preprocessing(config, restore_config(earlier["config"], builds=()) if earlier else None)
     # The model comes first, so that a mistake in it does not wait for a million files to be listed.
     policy, new_extractor = make_policy(config), ExtractorMaker(config, fetch_weights)
     method = make_method(config, new_extractor)

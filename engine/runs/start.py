@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Literal
 
 from cpns.configs.errors import UserError
+from cpns.configs.provenance import Provenance, changed_modules
 from cpns.configs.schema import Config
-from cpns.configs.stored import restore_config
+from cpns.configs.stored import stored_settings
+from cpns.configs.user_code import code_digests
 from cpns.engine.runs.changes import changed_settings, describe_changes
 from cpns.engine.runtime.ranks import Ranks
 from cpns.engine.storage.checkpoint import Checkpoint, without_confusion
@@ -28,6 +30,7 @@ class Start:
     checkpoint: Checkpoint | None = None  # the state to go on from; None only in a new run
     inherited_tasks: int = 0  # the first tasks, which another run has learnt
     scenario: Scenario | None = None  # None: the settings describe it
+    origin: Provenance | None = None  # of the run that `cpns add` begins this one from
 
     @property
     def on_same_data(self) -> Checkpoint | None:
@@ -90,8 +93,10 @@ def require_same_run(folder: Path, checkpoint: Checkpoint, config: Config, scena
     """Refuse to resume a checkpoint with other settings, classes or tasks than it was trained with."""
     finished, classes = len(checkpoint["history"]), checkpoint["classes"]
     begun, names = finished + bool(checkpoint["progress"]), scenario.class_names[: len(classes)]
-    if changes := changed_settings(asdict(restore_config(checkpoint["config"])), asdict(config)):
+    if changes := changed_settings(stored_settings(checkpoint["config"]), asdict(config)):
         raise _another_run(folder, f"has other settings: {describe_changes(changes)}")
+    if modules := changed_modules(checkpoint["provenance"]["code"], code_digests(asdict(config))):
+        raise _another_run(folder, f"was trained with other code: {name_list(modules)} has changed")
     if begun > len(scenario.tasks):
         raise _another_run(folder, f"has begun {begun} tasks, more than are now asked for")
     if classes != names or scenario.tasks[begun - 1].num_seen != len(classes):

@@ -6,6 +6,7 @@ from typing import cast
 from cpns.configs.errors import UserError
 from cpns.configs.schema import Config
 from cpns.configs.stored import restore_config
+from cpns.configs.targets import MODEL_SECTIONS, named_targets
 from cpns.engine.memory.exemplars import Memory, quota
 from cpns.engine.runs.changes import Changes, changed_settings, describe_changes
 from cpns.engine.runs.first_task import FirstTask, has_same_classes, learnt_weights, trains_the_same
@@ -23,7 +24,7 @@ def require_shareable(source: Checkpoint, setup: Setup) -> None:
         raise UserError(
             f"run.start_after is {len(tasks)}, and this run has only {len(scenario.tasks)} tasks."
         )
-    earlier = restore_config(source["config"])
+    earlier = _settings_of(source, config)
     changes = changed_settings(asdict(earlier), asdict(config))
     classes = scenario.class_names[: tasks[-1].num_seen]
     if scenario.tasks[: len(tasks)] != tasks or classes != source["classes"]:
@@ -38,6 +39,11 @@ def require_shareable(source: Checkpoint, setup: Setup) -> None:
         raise UserError(
             f"The {which} of {config.run.start_from} would have been trained otherwise: {reason}."
         )
+
+
+def _settings_of(source: Checkpoint, config: Config) -> Config:
+    """Return the source's settings. Its method may be built, so it must be ours, named or trusted."""
+    return restore_config(source["config"], builds=MODEL_SECTIONS, named=named_targets(asdict(config)))
 
 
 def _changes_to_first_task(changes: Changes, source: Checkpoint, earlier: Config, setup: Setup) -> Changes:
@@ -70,7 +76,7 @@ def shared_state(source: Checkpoint, setup: Setup) -> TrainState:
 
     Another method gets the weights as the last step left them, and then herds and scores in its own way.
     """
-    config, earlier, task = setup.config, restore_config(source["config"]), setup.scenario.tasks[0]
+    config, earlier, task = setup.config, _settings_of(source, setup.config), setup.scenario.tasks[0]
     if has_same_classes(earlier, config):
         return cast(
             TrainState, {key: value for key, value in source.items() if key in TrainState.__annotations__}

@@ -15,13 +15,14 @@ from cpns.configs.errors import UserError, is_out_of_memory
 from cpns.configs.fields import flatten
 from cpns.configs.identity import ANY_NUMBER
 from cpns.configs.schema import Config
+from cpns.configs.warning_log import collecting_warnings
 from cpns.engine.closed_form.learner import ClosedFormLearner
 from cpns.engine.runs.changes import changed_settings
 from cpns.engine.runs.data import convert_for_model, log_classes
-from cpns.engine.runs.images import reporting_unreadable, restore_split, verify_images
+from cpns.engine.runs.images import LearntImages, reporting_unreadable, restore_split, verify_images
 from cpns.engine.runs.lookup import choose_folder
 from cpns.engine.runs.preprocessing import settle_bit_depth
-from cpns.engine.runs.record import RunRecord
+from cpns.engine.runs.record import RunRecord, new_provenance
 from cpns.engine.runs.setup import Setup, set_up
 from cpns.engine.runs.start import Start, find_start, require_same_run
 from cpns.engine.runs.start_from import require_shareable, shared_state
@@ -67,11 +68,14 @@ def run(
     """Train what the folder `run.dir` still lacks, and return what `results.json` then holds."""
     folder, signals = RunFolder(str(config.run.dir)), StopSignals()
     with _explaining_exhaustion(folder), pillow_limits(), signals.listening(), ExitStack() as stack:
+        logged = stack.enter_context(collecting_warnings())
         start = find_start(config, folder, ranks, stack, added)
 
         setup = set_up(config, ranks, start, fetch_weights=start.kind == "new")
         _check_start(setup, start, folder)
-        record = _open_record(setup, start, folder, stack)  # a refusal before this has written nothing
+        record = _open_record(
+            setup, start, folder, logged, stack
+        )  # a refusal before this has written nothing
         stack.enter_context(reporting_unreadable(folder.path, setup.scenario))
         stack.callback(setattr, signals, "deferred", False)  # that search can take minutes
         checkpoint, tasks = _first_checkpoint(record, start), setup.scenario.tasks
@@ -111,7 +115,9 @@ def _check_start(setup: Setup, start: Start, folder: RunFolder) -> None:
         setup.runtime.ranks.on_main(partial(require_shareable, start.checkpoint, setup))
 
 
-def _open_record(setup: Setup, start: Start, folder: RunFolder, stack: ExitStack) -> RunRecord:
+def _open_record(
+    setup: Setup, start: Start, folder: RunFolder, logged: list[str], stack: ExitStack
+) -> RunRecord:
     """Check the image files, lock the folder, and give `setup` the images as the run first saw them."""
     config, ranks, earlier = setup.config, setup.runtime.ranks, start.on_same_data
     scan = ranks.on_main(partial(scan_images, setup.scenario, config.data.is_user_data))
@@ -124,7 +130,10 @@ def _open_record(setup: Setup, start: Start, folder: RunFolder, stack: ExitStack
     fingerprint_in = RunFolder(str(config.run.start_from)) if start.kind == "shared" else folder
     match = ranks.on_main(partial(verify_images, folder.path, scenario, scan, earlier, fingerprint_in.path))
     setup.scenario = restore_split(scenario, match) if match else scenario
-    return RunRecord(setup, folder, start.inherited_tasks, images_verified=match is not None)
+    records = match.records if match else scan.records
+    learnt = LearntImages(records["train"], start.checkpoint["learnt_digests"] if start.checkpoint else None)
+    provenance = new_provenance(setup, start, records)
+    return RunRecord(setup, folder, start.inherited_tasks, match is not None, provenance, logged, learnt)
 
 
 def _first_checkpoint(record: RunRecord, start: Start) -> Checkpoint | None:

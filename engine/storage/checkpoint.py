@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cpns.configs.errors import UserError, is_out_of_memory
+from cpns.configs.provenance import Provenance
 from cpns.engine.evaluation.metrics import Scores
 from cpns.engine.memory.exemplars import StoredMemory
 from cpns.engine.storage.migrations import CHECKPOINT_VERSION, migrate_checkpoint, require_known_version
@@ -75,6 +76,10 @@ class Checkpoint(TrainState):
     evaluated_on: NotRequired[str]  # as `Scenario` has these two. Versions before 5 did not record them
     partial_benchmark: NotRequired[bool]
     edited: bool  # `cpns edit` made it, so its classes are no longer those of its data
+    provenance: Provenance
+    # [n], the fingerprint's digests of the training images, those of the runs that it was added to included.
+    # None where features have a digest for each image, and before version 5.
+    learnt_digests: Tensor | None
 
 
 def finished_tasks(checkpoint: TrainState) -> list[Task]:

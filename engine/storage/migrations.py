@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from cpns.configs.errors import UserError
+from cpns.configs.provenance import read_provenance
 
 CHECKPOINT_VERSION = 5
 RESULTS_VERSION = FINGERPRINT_VERSION = UNREADABLE_VERSION = IMAGE_ARCHIVE_VERSION = 1
@@ -32,4 +33,6 @@ def migrate_checkpoint(checkpoint: dict[str, Any]) -> None:
         checkpoint["memory"] = None
         if "head.sharpness" in checkpoint["model"]:
             checkpoint["model"]["head.inverse_temperature"] = checkpoint["model"].pop("head.sharpness")
+    checkpoint.setdefault("provenance", read_provenance(checkpoint))  # version 5 added these two
+    checkpoint.setdefault("learnt_digests", None)
     checkpoint["version"] = CHECKPOINT_VERSION

@@ -3,7 +3,9 @@
 from collections import Counter
 from typing import Any
 
+from cpns.configs.machine_paths import without_paths
 from cpns.configs.methods import ENTRIES
+from cpns.configs.provenance import Provenance, digest
 from cpns.configs.published import matching_preset
 from cpns.configs.schema import learning_settings
 from cpns.engine.evaluation.metrics import summarise
@@ -13,11 +15,12 @@ from cpns.engine.storage.migrations import RESULTS_VERSION
 
 
 def results_from(checkpoint: Checkpoint, rule: str, finished: bool) -> dict[str, Any]:
-    history, settings = checkpoint["history"], learning_settings(checkpoint["config"])
+    config = without_paths(checkpoint["config"])
+    history, settings = checkpoint["history"], learning_settings(config)
     rules = {name: summarise([record["scores"][name] for record in history]) for name in history[0]["scores"]}
     task_sizes = [record["classes"] for record in history]
     entries = {settings[f"{group}.name"]: ENTRIES[group].get(settings[f"{group}.name"]) for group in ENTRIES}
-    data, run, last = checkpoint["config"]["data"], checkpoint["config"]["run"], history[-1]
+    data, run, last = config["data"], config["run"], history[-1]
     sizes: dict[str, float | None] = dict.fromkeys(("parameters", "model_mb", "exemplar_mb"))
     if "parameters" in last:
         # As papers count them: weights in fp32, and images as bytes at the size of a view.
@@ -54,7 +57,18 @@ def results_from(checkpoint: Checkpoint, rule: str, finished: bool) -> dict[str,
         "runtime": checkpoint["runtime"],
         "recipe": settings,
         "preset": matching_preset(settings) if finished else None,
+        **_provenance(checkpoint),
     }
+
+
+def _provenance(checkpoint: Checkpoint) -> Provenance:
+    """Return the run's record. Once features are edited, they alone say which images the run is of."""
+    provenance, features = checkpoint["provenance"], checkpoint["features"]
+    if not (checkpoint["edited"] and features):
+        return provenance
+    names = [checkpoint["classes"][label] for label in features["labels"].tolist()]
+    rows = zip(names, features["digests"].tolist(), features["held_out"].tolist(), strict=True)
+    return provenance | {"images_digest": digest(sorted(rows))}
 
 
 def _pflop(history: list[TaskRecord]) -> float | None:
