@@ -98,6 +98,7 @@ class AugmentSettings(Settings):
     min_area: float = setting(0.08, POSITIVE, at_most(1))
     interpolation: str = setting("bilinear", one_of("bilinear", "bicubic"))
     eval_crop: float = setting(0.875, Rule("from 0.25 to 1", lambda share: 0.25 <= share <= 1))
+    whole_picture: bool = False  # stretch it to the square, where the papers cut out its centre
     flip: bool = True
     brightness: float = setting(63 / 255, NOT_NEGATIVE, at_most(1))
     strong: bool = False
@@ -114,8 +115,10 @@ class AugmentSettings(Settings):
     def unused(self) -> dict[str, str]:
         of_the_other_crop = ["min_area", "eval_crop"] if self.crop == "pad" else ["padding", "fill"]
         weak = [] if self.strong else ["autoaugment", "cutout"]
-        return dict.fromkeys(of_the_other_crop, f"augment.crop is {self.crop}") | dict.fromkeys(
-            weak, "augment.strong is false"
+        return (
+            ({"eval_crop": "augment.whole_picture is true"} if self.whole_picture else {})
+            | dict.fromkeys(of_the_other_crop, f"augment.crop is {self.crop}")
+            | dict.fromkeys(weak, "augment.strong is false")
         )
 
 
@@ -306,6 +309,7 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "model._target_": (None,),
     "augment.interpolation": ("bilinear",),
     "augment.eval_crop": (0.875,),
+    "augment.whole_picture": (False,),
     "method.normalize": (True,),
     "method.balanced": (True,),
     "method.lam_search": ("leave_one_out",),

@@ -4,7 +4,7 @@ defaults:
   - override /dataset: folder
   - override /protocol: brief
 scenario: {order: native}
-augment: {min_area: 0.5}
+augment: {whole_picture: true, min_area: 0.8}
 memory: {total: null, per_class: 20}
 model: {backbone: timm/resnet18.a1_in1k}
 train:

@@ -4,6 +4,7 @@ defaults:
   - override /dataset: folder
   - override /method: ranpac
 scenario: {order: native, increment: 100000}  # one task
+augment: {whole_picture: true}
 model: {backbone: timm/vit_small_patch14_dinov2.lvd142m}
 eval: {batch_size: 32}
 runtime: {precision: fp32}  # as `predict` and an export compute, on any machine

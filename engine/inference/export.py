@@ -81,9 +81,11 @@ def to_onnx(model: TrainedModel, self_contained: bool = False) -> bytes:
     version, preprocessing = _SELF_CONTAINED_VERSION, asdict(model.conversion)
     if not self_contained:
         version = _DEFAULT_VERSION
+        if (shorter := policy.evaluation.shorter_side) is None:
+            preprocessing |= {"stretch_to": policy.size}
+        else:
+            preprocessing |= {"resize_shorter_side": shorter, "centre_crop": policy.size}
         preprocessing |= {
-            "resize_shorter_side": policy.evaluation_window(1, 1)[0],
-            "centre_crop": policy.size,
             "interpolation": policy.interpolation,
             "mean": policy.mean,
             "std": policy.std,

@@ -17,7 +17,6 @@ from cpns.engine.runs.listing import load_on_ranks
 from cpns.engine.runtime.choices import augment_backend, steps_ahead
 from cpns.engine.runtime.launcher import read_placement
 from cpns.engine.runtime.ranks import Ranks
-from cpns.pipelines.augment.pillow_views import central_crop
 from cpns.pipelines.augment.policy import make_conversion, make_policy
 from cpns.pipelines.datasets.base import load_dataset
 from cpns.pipelines.datasets.custom import load_custom
@@ -44,9 +43,9 @@ def make_scenario(config: Config, ranks: Ranks | None = None, is_new: bool = Fal
 
 
 def convert_for_model(scenario: Scenario, config: Config, any_size: bool = False) -> Scenario:
-    """Give the images their conversion to RGB and, for a model of one small size, `predict`'s crop."""
+    """Give the images their conversion to RGB and, for a model of one small size, `predict`'s view."""
     is_cut = config.augment.crop == "pad" and (config.data.is_user_data or any_size)
-    fit = partial(central_crop, policy=make_policy(config)) if is_cut else None
+    fit = make_policy(config).evaluation.fit if is_cut else None
     return scenario.converted(make_conversion(config), fit)
 
 

@@ -69,6 +69,21 @@ def _draw_autoaugment(
     return ops[chosen] * applied, np.where(applied, signed, 0.0)
 
 
+def draw_boxes(policy: Policy, shapes: NDArray[np.int64], seeds: NDArray[np.uint64]) -> NDArray[np.int64]:
+    """Draw the box of each training view, (top, left, height, width) [n, 4], in images of `shapes` [n, 2]."""
+    return (draw_trimmed_boxes if policy.whole_picture else draw_crop_boxes)(shapes, seeds, policy.min_area)
+
+
+def draw_trimmed_boxes(
+    shapes: NDArray[np.int64], seeds: NDArray[np.uint64], min_area: float
+) -> NDArray[np.int64]:
+    """Draw boxes that keep at least √`min_area` of each side, however tall or wide the image is."""
+    side_draws, corner_draws = np.split(_uniforms(seeds, _CROP_COUNTERS[:4]), 2, axis=1)
+    shortest = math.sqrt(min_area)
+    extents = np.ceil(shapes * (shortest + (1 - shortest) * side_draws)).astype(np.int64)
+    return np.concatenate([_below(corner_draws, shapes - extents + 1), extents], axis=1)
+
+
 def draw_crop_boxes(
     shapes: NDArray[np.int64], seeds: NDArray[np.uint64], min_area: float
 ) -> NDArray[np.int64]:

@@ -9,16 +9,15 @@ from PIL import Image, ImageEnhance, ImageOps
 from torch import Tensor
 
 from cpns.kernels.augment.params import AugmentParams, Op
-from cpns.pipelines.augment.draws import draw_crop_boxes, draw_params
+from cpns.pipelines.augment.draws import draw_boxes, draw_params
+from cpns.pipelines.augment.evaluation import FILTERS
 from cpns.pipelines.augment.policy import Policy
 from cpns.pipelines.decode import convert_image_errors, load_picture, require_size, rgb_picture
 from cpns.pipelines.index import Conversion, ImageSet
 from cpns.pipelines.sampler import Request
 
 _GREY = (128, 128, 128)
-_LONGEST_RESIZE = 64  # in sides of a view
-_NEAREST, _BILINEAR, _BICUBIC = Image.Resampling.NEAREST, Image.Resampling.BILINEAR, Image.Resampling.BICUBIC
-_FILTERS = {"bilinear": _BILINEAR, "bicubic": _BICUBIC}
+_NEAREST, _BICUBIC = Image.Resampling.NEAREST, Image.Resampling.BICUBIC
 
 
 def _affine(view: Image.Image, matrix: tuple[float, ...], resample: Image.Resampling) -> Image.Image:
@@ -60,38 +59,24 @@ def _apply_edits(view: Image.Image, params: AugmentParams, row: int) -> Image.Im
     return view
 
 
-def central_crop(picture: Image.Image, policy: Policy) -> Image.Image:
-    """Resize a picture and cut out its centre, as for evaluation."""
-    size, resample = policy.size, _FILTERS[policy.interpolation]
-    height, width, top, left = policy.evaluation_window(picture.height, picture.width)
-    if max(height, width) <= _LONGEST_RESIZE * size:
-        return picture.resize((width, height), resample).crop((left, top, left + size, top + size))
-    # A strip of 1 × 10,000 pixels would be resized to gigabytes. Its window alone differs only in rounding.
-    across, down = picture.width / width, picture.height / height
-    right, bottom = min((left + size) * across, picture.width), min((top + size) * down, picture.height)
-    return picture.resize((size, size), resample, (left * across, top * down, right, bottom))
-
-
 def evaluation_tensor(picture: Image.Image, policy: Policy, conversion: Conversion) -> Tensor:
     """Return the evaluation view, float32 [3, size, size], of a picture as `Image.open` gives it.
 
-    Unlike the loaders, a "pad" policy takes any size here: the shorter side is resized, and the centre cut.
+    Unlike the loaders, a "pad" policy takes a picture of any size here.
     """
     with convert_image_errors(str(getattr(picture, "filename", "") or "in memory")):
         picture = rgb_picture(picture, conversion)
-    scaled = torch.from_numpy(np.array(central_crop(picture, policy))).float().div_(255)
-    mean, std = torch.tensor([policy.mean, policy.std], dtype=torch.float32)
-    return scaled.sub_(mean).div_(std).permute(2, 0, 1).contiguous()
+    return torch.from_numpy(policy.evaluation.array(picture))
 
 
 def crop_views(picture: Image.Image, policy: Policy, seeds: NDArray[np.uint64] | None) -> list[Image.Image]:
     """Crop the picture to the policy's size: once for each seed, or once for evaluation."""
-    size, resample = policy.size, _FILTERS[policy.interpolation]
+    size, resample = policy.size, FILTERS[policy.interpolation]
     if policy.crop == "pad":
         return [picture] * (1 if seeds is None else len(seeds))
     if seeds is None:
-        return [central_crop(picture, policy)]
-    boxes = draw_crop_boxes(np.tile([picture.height, picture.width], (len(seeds), 1)), seeds, policy.min_area)
+        return [policy.evaluation.fit(picture)]
+    boxes = draw_boxes(policy, np.tile([picture.height, picture.width], (len(seeds), 1)), seeds)
     return [
         picture.crop((left, top, left + width, top + height)).resize((size, size), resample)
         for top, left, height, width in boxes.tolist()

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 
 from cpns.configs.schema import Config
+from cpns.pipelines.augment.evaluation import EvaluationView
 from cpns.pipelines.index import Conversion
 
 
@@ -21,16 +22,15 @@ class Policy:
     min_area: float = 0.08  # the smallest share of an image that a "resized" crop covers
     interpolation: str = "bilinear"  # or "bicubic"
     eval_crop: float = 0.875  # the share of the shorter side that a "resized" evaluation view keeps
+    whole_picture: bool = False  # stretch all of a picture to the square, and only trim it in training
 
-    def evaluation_window(self, height: int, width: int) -> tuple[int, int, int, int]:
-        """Return the height and width to resize to, and the top and left of the central crop.
-
-        The rounding is that of torchvision's Resize and CenterCrop. "pad" leaves no margin to cut off.
-        """
+    @property
+    def evaluation(self) -> EvaluationView:
+        """The view for evaluation and prediction. "pad" leaves no margin to cut off."""
         shorter = self.size if self.crop == "pad" else round(self.size / self.eval_crop)
-        longer = int(shorter * max(height, width) / min(height, width))
-        height, width = (shorter, longer) if height <= width else (longer, shorter)
-        return height, width, round((height - self.size) / 2), round((width - self.size) / 2)
+        return EvaluationView(
+            self.size, None if self.whole_picture else shorter, self.interpolation, self.mean, self.std
+        )
 
 
 def make_policy(config: Config) -> Policy:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from cpns.pipelines.augment.draws import draw_crop_boxes
+from cpns.pipelines.augment.draws import draw_boxes
 from cpns.pipelines.augment.pillow_views import crop_views
 from cpns.pipelines.augment.policy import Policy
 from cpns.pipelines.decode import JPEG_END, load_picture, read_file, require_size, turn_upright
@@ -108,11 +108,12 @@ def make_feed(samples: list[Sample], request: Request, policy: Policy) -> Feed:
     for view in range(request.views):
         if request.view_seeds is None:
             corners, extents = np.zeros_like(shapes), shapes
-            windows = np.array([policy.evaluation_window(*sample.shape) for sample in samples])
+            window = policy.evaluation.window
+            windows = np.array([window(*sample.shape) for sample in samples])
             scales = shapes / windows[:, :2]
             starts, ends = windows[:, 2:] * scales, (windows[:, 2:] + size) * scales
         else:
-            boxes = draw_crop_boxes(shapes, request.view_seeds[view], policy.min_area)
+            boxes = draw_boxes(policy, shapes, request.view_seeds[view])
             corners, extents = np.split(boxes, 2, axis=1)
             starts, ends = np.zeros(shapes.shape), extents
         feed[f"corner{view}"] = np.where(cropped, [view * size, 0], corners).astype(np.int32)

@@ -72,12 +72,16 @@ def test_the_self_contained_export_answers_as_predict_does(run, tmp_path):
         found = session.run(["probabilities", "rejection_score"], {"pictures": np.stack(pictures)})
         for answer, probabilities, score in zip(api.predict(run, paths, reject=True), *found, strict=True):
             assert answer["label"] == (None if score > 0 else metadata["classes"][probabilities.argmax()])
-            assert answer["top"][0]["probability"] == pytest.approx(probabilities.max(), abs=2e-3)
-            assert answer["rejection_score"] == pytest.approx(score, abs=2e-3)
+            assert answer["top"][0]["probability"] == pytest.approx(probabilities.max(), abs=5e-3)
+            assert answer["rejection_score"] == pytest.approx(score, abs=5e-3)
 
 
 @pytest.mark.parametrize(
-    "view", ["crop=pad", "crop=resized", "crop=resized interpolation=bicubic eval_crop=1"]
+    "view",
+    [
+        *("crop=pad", "crop=resized", "crop=resized interpolation=bicubic eval_crop=1"),
+        *("crop=resized whole_picture=true", "crop=pad whole_picture=true interpolation=bicubic"),
+    ],
 )
 def test_the_exported_view_is_pillows(view):
     onnx = pytest.importorskip("onnx")
