@@ -233,6 +233,7 @@ class RuntimeSettings(Settings):
     sync_batchnorm: bool = False
     cudnn_benchmark: bool = True
     reuse_cpu_memory: bool = True
+    winograd: bool = True
 
 
 @dataclass

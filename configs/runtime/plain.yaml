@@ -11,3 +11,4 @@ kernels: torch
 optimizer: plain
 cudnn_benchmark: false
 reuse_cpu_memory: false
+winograd: false

@@ -40,8 +40,9 @@ class FrozenStack:
         fuse: bool = False,
         join_stems: bool = True,
         kernels: str = "auto",
+        forward: Forward = nn.Module.__call__,
     ) -> None:
-        self._dtype, self._memory_format = dtype, memory_format
+        self._dtype, self._memory_format, self._forward = dtype, memory_format, forward
         self.width = sum(extractor.width for extractor in extractors)
         copies: list[nn.Module] = [deepcopy(extractor).eval() for extractor in extractors]
         if fold:
@@ -52,14 +53,15 @@ class FrozenStack:
 
     @torch.no_grad()
     def __call__(
-        self, images: Tensor, forward: Forward = nn.Module.__call__, lane: int = 0, lanes: int = 1
+        self, images: Tensor, forward: Forward | None = None, lane: int = 0, lanes: int = 1
     ) -> list[Tensor]:
         """Return each extractor's pooled features, [B, width]. Each of `lanes` streams takes a share."""
         return [pool(feature_map) for feature_map in self.feature_maps(images, forward, lane, lanes)]
 
     def feature_maps(
-        self, images: Tensor, forward: Forward = nn.Module.__call__, lane: int = 0, lanes: int = 1
+        self, images: Tensor, forward: Forward | None = None, lane: int = 0, lanes: int = 1
     ) -> Iterator[Tensor]:
+        forward = forward or self._forward
         for copy in self._copies[rank_slice(len(self._copies), lane, lanes)]:
             images = images.to(self._dtype, memory_format=self._memory_format)
             # Fused extractors leave the compiler nothing to do.

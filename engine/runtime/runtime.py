@@ -16,6 +16,7 @@ from cpns.configs.errors import UserError
 from cpns.configs.schema import RuntimeSettings
 from cpns.engine.models.backbones import Extractor
 from cpns.engine.models.frozen import Forward, FrozenStack
+from cpns.engine.models.winograd import winograd_forward
 from cpns.engine.runtime.clock import Clock
 from cpns.engine.runtime.compiled import CompiledForward
 from cpns.engine.runtime.ranks import Ranks
@@ -126,7 +127,13 @@ class Runtime:
 
     def forward(self, full_batch: bool) -> Forward:
         """Return how to call an extractor. Only full batches are compiled, since the tail's size varies."""
-        return self._compiled if self._compiled and self.compile and full_batch else nn.Module.__call__
+        if self._compiled and self.compile and full_batch:
+            return self._compiled
+        return winograd_forward if self.winograd else nn.Module.__call__
+
+    @property
+    def winograd(self) -> bool:
+        return self.settings.winograd and self.device.type == "cpu" and self.precision == "fp32"
 
     def place(self, model: nn.Module) -> None:
         """Move a model to the device, in the run's memory format."""
@@ -143,6 +150,7 @@ class Runtime:
             fuse=self.fuse_frozen,
             join_stems=self.join_stems,
             kernels=self.pool_kernel,
+            forward=self.forward(full_batch=False),
         )
 
     def summary(self) -> dict[str, Any]:
@@ -161,6 +169,7 @@ class Runtime:
             "channels_last": self.settings.channels_last,
             "fold_batchnorm": self.fold_batchnorm,
             "fuse_frozen": self.fuse_frozen,
+            "winograd": self.winograd,
             "given_up": dict(self.given_up),
         }
 
