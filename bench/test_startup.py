@@ -18,6 +18,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from cpns.configs.schema import DataSettings
 from cpns.engine.runs.images import match_images
 from cpns.pipelines.datasets.base import load_dataset
 from cpns.pipelines.scan import scan_images
@@ -49,7 +50,8 @@ def megabytes(field):
 def start_up(root):
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak resident size
     before, start = megabytes("VmRSS"), time.process_time()
-    dataset = load_dataset("folder", root)
+    # All these files are copies of one, so with the search for copies none could be held out.
+    dataset = load_dataset("folder", root, DataSettings(layout="legacy"))
     indexed = time.process_time()
 
     def cut_into_tasks():

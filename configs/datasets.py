@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from cpns.configs.schema import AugmentSettings
 
-LIST_SUFFIXES = (".csv", ".tsv", ".txt")  # a `data.root` with one of these is a list of paths and labels
+LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".json")  # a `data.root` with one of these is a table
 
 
 class Size(NamedTuple):
@@ -83,4 +83,5 @@ BENCHMARKS = [name for name, entry in DATASETS.items() if entry.splits]
 
 def dataset_root(dataset: str, root: str | None) -> Path:
     """Return `data.root`, or where the dataset is looked for without it."""
-    return Path(root) if root else Path(os.environ.get("CPNS_DATA", "data"), dataset)
+    # Unlike `Path.expanduser`, this leaves `~photos` as it is where there is no such user.
+    return Path(os.path.expanduser(root or os.path.join(os.environ.get("CPNS_DATA", "data"), dataset)))

@@ -62,6 +62,17 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES + FOREIGN_SUFFIXES)
 
 
+def holds_picture(path: str) -> bool:
+    """Return whether a file of any name starts as a photo does."""
+    try:
+        with Image.open(path, formats=("JPEG", "PNG", "WEBP", "HEIF", "TIFF", "GIF", "BMP")):
+            return True
+    except Image.DecompressionBombError:
+        return True
+    except (OSError, ValueError):
+        return False
+
+
 def is_hidden(name: str) -> bool:
     # iCloud leaves a hidden placeholder for a file that it has taken off the disk.
     return (name.startswith(".") and not name.endswith(".icloud")) or name in _SYSTEM_FOLDERS

@@ -159,6 +159,15 @@ class ImageSet:
     def rows_by_label(self) -> dict[int, NDArray[np.intp]]:
         return rows_by_label(self.labels)
 
+    def distinct_rows(self, originals: NDArray[np.intp]) -> dict[int, NDArray[np.intp]]:
+        """Return each label's rows that a split may hold out: the first of each image's copies.
+
+        `originals` has one number for all copies. An image with copies in two classes is never held out.
+        """
+        _, first, group = np.unique(originals, return_index=True, return_inverse=True)
+        rows = np.sort(np.delete(first, group[self.labels != self.labels[first[group]]]))
+        return {label: rows[places] for label, places in rows_by_label(self.labels[rows]).items()}
+
     def partition(self, held: NDArray[np.bool_]) -> tuple["ImageSet", "ImageSet"]:
         """Split the set into the rows where `held` is false, and those where it is true."""
         return self.select(np.flatnonzero(~held)), self.select(np.flatnonzero(held))
@@ -171,3 +180,6 @@ class Dataset:
     test: ImageSet
     has_test_split: bool = field(default=True, kw_only=True)  # False if `test` was held out of `train`
     test_name: str = field(default="test", kw_only=True)  # "val" if the user's validation split is scored
+    # [training images]: copies of one image share a number. None where they were not looked for.
+    originals: NDArray[np.intp] | None = field(default=None, kw_only=True)
+    missing: Sequence[str] = field(default=(), kw_only=True)  # files that a public dataset lists and lacks

@@ -61,6 +61,7 @@ class ScanResult:
     records: dict[str, FileRecords]  # by split
     faults: dict[str, str]  # the causes, by path
     grey_bits: int | None  # how many the 16-bit grey files use, if there are any
+    colour_bits: int | None = None  # and the 16-bit colour files
 
 
 def scan_images(scenario: Scenario, own_images: bool) -> ScanResult:
@@ -82,7 +83,7 @@ def scan_images(scenario: Scenario, own_images: bool) -> ScanResult:
     for split_records in records.values():
         is_unpacked = split_records["label"] < scenario.unpacked_classes
         split_records["size"][is_unpacked] = split_records["digest"][is_unpacked] = 0
-    return ScanResult(records, faults, _grey_bits(deep) if own_images and not faults else None)
+    return ScanResult(records, faults, *_used_bits(deep if own_images and not faults else []))
 
 
 def _scan_split(
@@ -188,8 +189,8 @@ def _warn_of_copies(train: FileRecords, test: FileRecords) -> None:
         )
 
 
-def _grey_bits(paths: list[str]) -> int | None:
-    """Return how many bits the 16-bit grey files use. Cameras use 10 to 14, and no header says so."""
+def _used_bits(paths: list[str]) -> tuple[int | None, int | None]:
+    """Return how many bits the 16-bit grey and colour files use. No header says that it is 10 to 14."""
     grey, colour = [], []
     for path in paths[:: 1 + len(paths) // _DEEP_FILES_DECODED]:
         with open_picture(path) as picture:
@@ -197,14 +198,8 @@ def _grey_bits(paths: list[str]) -> int | None:
                 grey.append(np.asarray(picture).max())
             else:
                 colour.append(256 * int(np.asarray(picture.convert("RGB")).max()) + 255)
-    if colour and _bits(colour) < 16:
-        log.warning(
-            "The 16-bit colour images use only %d bits. Pillow reads the top 8 of the 16, so they are nearly "
-            "black. Multiply their values by %d, or save them with 8 bits.",
-            *(_bits(colour), 2 ** (16 - _bits(colour))),
-        )
-    return _bits(grey) if grey else None
+    return _bits(grey), _bits(colour)
 
 
-def _bits(maxima: list[int]) -> int:
-    return next((bits for bits in (8, 10, 12, 14) if max(maxima) < 2**bits), 16)
+def _bits(maxima: list[int]) -> int | None:
+    return next((bits for bits in (8, 10, 12, 14) if max(maxima) < 2**bits), 16) if maxima else None

@@ -1,5 +1,6 @@
 """A dataset cut into tasks. From here on, a label is a position in the class order."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -74,7 +75,7 @@ class Scenario:
                 names = name_list(self.class_names[task.num_old : task.num_seen])
                 raise UserError(
                     f"Task {task.index + 1} ({names}) has no test image. Add some, or without a test split, "
-                    "give a class 2 images or more."
+                    "give a class 2 different images or more."
                 )
 
     def new_ids(self, task: Task) -> NDArray[np.int64]:
@@ -95,7 +96,7 @@ def class_order(names: Sequence[str], order: str, seed: int, classes: Sequence[s
     if order == "shuffled":
         # The literature's orders come from NumPy's legacy generator; `default_rng` gives others.
         return np.random.RandomState(seed).permutation(len(names)).tolist()
-    return _read_order(Path(order).expanduser(), len(names))
+    return _read_order(Path(os.path.expanduser(order)), len(names))
 
 
 def _read_order(path: Path, num_classes: int) -> list[int]:
@@ -147,7 +148,7 @@ def build_scenario(dataset: Dataset, order: list[int], tasks: list[Task], valida
 
     With `validation` > 0, that fraction of each class's training images replaces the test images.
     """
-    train, test = _hold_out(dataset.train, validation) if validation else (dataset.train, dataset.test)
+    train, test = _hold_out(dataset, validation) if validation else (dataset.train, dataset.test)
     order = order[: tasks[-1].num_seen]
     label_of = np.full(len(dataset.class_names), -1)
     label_of[order] = np.arange(len(order))
@@ -163,10 +164,11 @@ def build_scenario(dataset: Dataset, order: list[int], tasks: list[Task], valida
     return scenario
 
 
-def _hold_out(images: ImageSet, fraction: float) -> tuple[ImageSet, ImageSet]:
+def _hold_out(dataset: Dataset, fraction: float) -> tuple[ImageSet, ImageSet]:
     """Split off validation images. The run's seed is not used, so all runs are scored on the same ones."""
-    held = np.zeros(len(images), dtype=bool)
-    for label, members in images.rows_by_label().items():
+    images, held = dataset.train, np.zeros(len(dataset.train), dtype=bool)
+    originals = np.arange(len(images)) if dataset.originals is None else dataset.originals
+    for label, members in images.distinct_rows(originals).items():
         count = min(max(1, round(fraction * len(members))), len(members) - 1)
         held[generator(0, Stream.VALIDATION, label).choice(members, count, replace=False)] = True
-    return images.partition(held)
+    return images.partition(np.isin(originals, originals[held]))

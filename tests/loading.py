@@ -48,6 +48,7 @@ def own_images(root, files):
         (root / folder).mkdir(parents=True)
         for file in members:
             shutil.copy(file, root / folder)
+    picture(99).save(root / "val/a/other.png")  # the copy there is not scored
     images = load_dataset("folder", root).train.select(range(len(files)))
     return replace(images, conversion=Conversion(honour_exif=True))
 

@@ -3,8 +3,10 @@
 import logging
 from pathlib import Path
 
+from cpns.configs.errors import UserError
 from cpns.configs.schema import TIMM_PREFIX, Config, DataSettings
 from cpns.engine.models.pretrained import normalisation
+from cpns.pipelines.scan import ScanResult
 
 log = logging.getLogger("cpns")
 
@@ -38,14 +40,21 @@ def _dataset_name(data: DataSettings) -> str:
     )
 
 
-def settle_bit_depth(config: Config, used_bits: int | None, has_begun: bool) -> None:
+def settle_bit_depth(config: Config, scan: ScanResult, has_begun: bool) -> None:
     """Set a new run's `data.bit_depth` to the bits that its 16-bit grey files use, if there are any."""
-    if used_bits is None:
+    if (bits := scan.colour_bits or 16) < 16 and config.data.bit_depth != 16 and not has_begun:
+        raise UserError(
+            f"The 16-bit colour images use only {bits} bits. Pillow reads the top 8 of the 16, so they would "
+            f"be nearly black. Multiply their values by {2 ** (16 - bits)}, or save them with 8 bits. "
+            "If they are meant to be that dark, set data.bit_depth=16."
+        )
+    if (used_bits := scan.grey_bits) is None:
         return
     if config.data.bit_depth is None and not has_begun:
         config.data.bit_depth = used_bits
     if (depth := config.data.bit_depth or 16) < 16 or used_bits < 16:
-        log.warning(
+        log.log(
+            logging.INFO if depth == used_bits else logging.WARNING,
             "The 16-bit images use %d bits, and %s is read as white. data.bit_depth sets that for a new run.",
             *(used_bits, f"{2**depth - 1:,}"),
         )

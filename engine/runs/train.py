@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
@@ -50,7 +51,7 @@ OnSave = Callable[[Checkpoint], None]
 def start_run(config: Config) -> dict[str, Any]:
     """Join the other ranks, train the run, and return what `results.json` then holds."""
     if config.data.root:  # so that the run can be resumed from any working folder
-        config.data.root = str(Path(config.data.root).expanduser().absolute())
+        config.data.root = str(Path(os.path.expanduser(config.data.root)).absolute())
     with join_ranks(config.runtime.device) as ranks, ExitStack() as stack:
         require_same_settings(config, ranks)
         if str(config.run.dir).endswith(ANY_NUMBER):
@@ -123,7 +124,7 @@ def _open_record(
     scan = ranks.on_main(partial(scan_images, setup.scenario, config.data.is_user_data))
     if scan.faults and start.kind != "resumed":
         raise UnreadableImages(scan.faults)
-    settle_bit_depth(config, scan.grey_bits, has_begun=bool(earlier))
+    settle_bit_depth(config, scan, has_begun=bool(earlier))
     scenario = convert_for_model(setup.scenario, config)
     if start.kind != "resumed":  # which `find_start` has locked
         ranks.on_main(lambda: stack.enter_context(folder.claim(empty=True)))

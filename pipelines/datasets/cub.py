@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from cpns.configs.errors import UserError
-from cpns.pipelines.datasets.folders import index_listed, require_training_images
+from cpns.pipelines.datasets.folders import index_listed, without_missing
 from cpns.pipelines.datasets.label_files import read_mapping
 from cpns.pipelines.index import Dataset, name_list
 
@@ -26,7 +26,7 @@ def load_cub200(root: Path) -> Dataset:
     split_of = _read_column(base / "train_test_split.txt", "1 for training, else 0", files, {"0", "1"})
     pairs = {s: [(file, class_of[key]) for key, file in files.items() if split_of[key] == s] for s in "10"}
     train, test = (index_listed(base / "images", class_ids, pairs[split]) for split in "10")
-    return require_training_images(Dataset([names[key] for key in class_ids], train, test), base)
+    return without_missing(Dataset([names[key] for key in class_ids], train, test), base)
 
 
 def _read_column(path: Path, meaning: str, files: dict[str, str], allowed: set[str]) -> dict[str, str]:

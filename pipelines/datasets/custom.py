@@ -11,7 +11,8 @@ import numpy as np
 
 from cpns.configs.errors import UserError
 from cpns.configs.targets import instantiate
-from cpns.pipelines.datasets.lists import order_classes
+from cpns.pipelines.datasets.copies import with_test_split
+from cpns.pipelines.datasets.names import order_classes
 from cpns.pipelines.index import Dataset, ImageSet, hash64, name_list, nfc
 
 
@@ -29,7 +30,7 @@ class CustomDataset(ABC):
         """
 
 
-def load_custom(root: Path, target: str, options: dict[str, Any]) -> Dataset:
+def load_custom(root: Path, target: str, options: dict[str, Any], legacy: bool = False) -> Dataset:
     dataset = instantiate("data", target, CustomDataset, **options)
     train, test = (
         [(image, nfc(str(name))) for image, name in dataset.samples(root, split)]
@@ -42,7 +43,8 @@ def load_custom(root: Path, target: str, options: dict[str, Any]) -> Dataset:
         raise UserError(f"{target} gives test classes that its training images lack: {name_list(unknown)}.")
     if _is_path(train[0][0]) != _is_path(test[0][0]):
         raise UserError(f"{target} must give paths in both splits, or arrays in both.")
-    return Dataset(names, _image_set(train, names, target), _image_set(test, names, target))
+    splits = _image_set(train, names, target), _image_set(test, names, target)
+    return with_test_split(names, *splits, "test", legacy)
 
 
 def _is_path(image: Any) -> bool:

@@ -4,13 +4,14 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from cpns.configs.errors import UserError
 from cpns.pipelines.datasets.tar_cache import list_archive
-from cpns.pipelines.decode import is_hidden, is_image
+from cpns.pipelines.decode import holds_picture, is_hidden, is_image
 from cpns.pipelines.index import Dataset, ImageSet, PackedPaths, name_list
 from cpns.pipelines.reading import thread_map
 
@@ -37,19 +38,33 @@ def class_folders(split: Path) -> list[str]:
     for entry in entries:
         if entry.is_symlink() and not os.path.exists(entry.path):  # perhaps a class on an unmounted disk
             raise UserError(f"{entry.path} is a broken link. Mend it, or move it elsewhere.")
+    return _folders_among(entries, split)
+
+
+def subfolders(folder: Path) -> list[str]:
+    """Return the sorted names of the folders in `folder`, whatever else it holds."""
+    return _folders_among(_entries(folder), folder)
+
+
+def _folders_among(entries: list[os.DirEntry[str]], split: Path) -> list[str]:
     # A link to this folder, or to one above it, would be a class of all the images.
     above = {os.path.realpath(folder) for folder in (split, *split.absolute().parents)}
     upwards = [entry for entry in entries if entry.is_symlink() and os.path.realpath(entry) in above]
     return sorted(entry.name for entry in entries if _is_folder(entry) and entry not in upwards)
 
 
+def files_in(folder: Path) -> list[str]:
+    """Return the sorted names of the files that lie directly in `folder`."""
+    return sorted(entry.name for entry in _entries(folder) if not _is_folder(entry))
+
+
 def loose_images(folder: Path) -> list[str]:
     """Return the sorted names of the images that lie directly in `folder`."""
-    return sorted(entry.name for entry in _entries(folder) if not _is_folder(entry) and is_image(entry.name))
+    return list(filter(is_image, files_in(folder)))
 
 
 def image_files(folder: str | Path, skipped: list[str] | None = None) -> list[str]:
-    """Return the sorted relative paths of the images below `folder`. Add other suffixes to `skipped`."""
+    """Return the sorted relative paths of the images below `folder`. Add other files to `skipped`."""
     # A link from a class folder to the one above it would bring in the images of every other class.
     above = {os.path.realpath(parent) for parent in Path(os.path.abspath(folder)).parents}
     ancestors = frozenset(above - {os.path.realpath(folder)})
@@ -66,18 +81,19 @@ def _walk(folder: str, prefix: str, ancestors: frozenset[str], skipped: list[str
         elif is_image(entry.name):
             yield prefix + entry.name
         elif entry.name.lower() not in _SYSTEM_FILES:
-            skipped.append(os.path.splitext(entry.name)[1].lower())
+            skipped.append(prefix + entry.name)
 
 
-def _count_kinds(suffixes: list[str]) -> str:
+def _count_kinds(files: list[str]) -> str:
+    suffixes = [os.path.splitext(file)[1].lower() for file in files]
     counts = [f"{count:,} {kind or 'with no extension'}" for kind, count in Counter(suffixes).most_common()]
     return name_list(counts, 5) + (". Download those that are in iCloud" if ".icloud" in suffixes else "")
 
 
-def _warn_of_skipped(folder: str | Path, suffixes: list[str]) -> None:
-    if suffixes:
+def _warn_of_skipped(folder: str | Path, files: list[str]) -> None:
+    if files:
         message = "Skipped %s files in %s that are not named as images: %s."
-        log.warning(message, f"{len(suffixes):,}", folder, _count_kinds(suffixes))
+        log.warning(message, f"{len(files):,}", folder, _count_kinds(files))
 
 
 def find_images(paths: Sequence[Path]) -> list[str]:
@@ -139,36 +155,50 @@ def select_groups(paths: PackedPaths, groups: Sequence[Sequence[int]]) -> ImageS
 
 
 def index_listed(folder: Path, class_names: Sequence[str], pairs: Iterable[tuple[str, str]]) -> ImageSet:
-    """Index the (path, class name) pairs of a dataset's label files. Missing files are left out."""
+    """Index the (path, class name) pairs of a dataset's label files."""
     groups: dict[str, list[str]] = {name: [] for name in class_names}
     for file, name in pairs:
         if name not in groups:
             raise UserError(f"{folder / file} is listed in the class {name}, which has no folder.")
         groups[name].append(file)
-    images = pack_groups(folder, map(sorted, groups.values()))
-    paths = images.paths or ()
-    exists = np.fromiter(thread_map(os.path.lexists, paths, each=16), bool, len(images))
-    if missing := [paths[row] for row in np.flatnonzero(~exists).tolist()]:
-        log.warning("Leaving out %d files that are listed and missing: %s", len(missing), name_list(missing))
-    return images.select(np.flatnonzero(exists))
+    return pack_groups(folder, map(sorted, groups.values()))
 
 
-def require_training_images(dataset: Dataset, root: Path) -> Dataset:
+def without_missing(dataset: Dataset, root: Path) -> Dataset:
+    """Leave out the listed files that do not exist, and note them in `missing`."""
+    splits, missing = [], list[str]()
+    for images in (dataset.train, dataset.test):
+        exists = np.fromiter(thread_map(os.path.lexists, images.paths or (), each=16), bool, len(images))
+        absent, present = images.partition(exists)
+        splits.append(present)
+        missing += absent.paths or ()
+    if missing:
+        log.warning("%d files are listed and missing: %s", len(missing), name_list(missing))
+    dataset = replace(dataset, train=splits[0], test=splits[1], missing=missing)
     counts = np.bincount(dataset.train.labels, minlength=len(dataset.class_names))
     if untrained := [dataset.class_names[label] for label in np.flatnonzero(counts == 0)]:
         raise UserError(f"{root} has no training image of {name_list(untrained)}. Unpack the dataset again.")
     return dataset
 
 
-def list_classes(split: Path, folders: Sequence[str | None]) -> Iterator[list[str]]:
-    """Yield each class folder's image paths, relative to `split`. None stands for an absent class."""
+def list_classes(split: Path, folders: Sequence[str | None], thorough: bool = False) -> Iterator[list[str]]:
+    """Yield each class folder's image paths, relative to `split`. None stands for an absent class.
+
+    `thorough` also takes pictures that have lost their suffix, and refuses those that are left in iCloud.
+    """
     skipped: list[str] = []
 
     def list_class(name: str | None) -> list[str]:
         if name is None:
             return []
         others: list[str] = []
-        if not (files := image_files(split / name, others)):
+        files = image_files(split / name, others)
+        if thorough:
+            _refuse_placeholders(split / name, others)
+            unnamed = (file for file in others if not os.path.splitext(file)[1][1:].isalpha())
+            pictures = {file for file in unnamed if holds_picture(os.path.join(split, name, file))}
+            files, others = [*files, *pictures], [file for file in others if file not in pictures]
+        if not files:
             found = f", only other files: {_count_kinds(others)}" if others else ""
             raise UserError(
                 f"The class folder {split / name} holds no images{found}. Give it some, or if it is no "
@@ -179,6 +209,14 @@ def list_classes(split: Path, folders: Sequence[str | None]) -> Iterator[list[st
 
     yield from thread_map(list_class, folders)
     _warn_of_skipped(split, skipped)
+
+
+def _refuse_placeholders(folder: Path, files: list[str]) -> None:
+    if absent := [file for file in files if file.endswith(".icloud") and is_image(file[: -len(".icloud")])]:
+        raise UserError(
+            f"{folder} has photos that are only in iCloud: {name_list(absent)}. "
+            "Download them first, with Download Now in the Finder."
+        )
 
 
 def index_class_folders(split: Path, class_names: Sequence[str]) -> ImageSet:

@@ -1,26 +1,27 @@
-"""A user's images: a folder for each class, with or without a test split."""
+"""Decides what a user's `data.root` is: a table, a public dataset, or folders of classes.
+
+Where one reading fits, it is used. Where several fit, the error gives the setting that chooses each.
+"""
 
 import logging
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-
-import numpy as np
 
 from cpns.configs.datasets import LIST_SUFFIXES
 from cpns.configs.errors import UserError
 from cpns.configs.schema import DataSettings
-from cpns.pipelines.datasets.folders import (
-    class_folders,
-    list_classes,
-    loose_images,
-    pack_groups,
-    refuse_unknown_classes,
-)
-from cpns.pipelines.datasets.layout import find_dataset_root, find_splits, holdout_mask
-from cpns.pipelines.datasets.lists import load_list
+from cpns.pipelines.datasets.choices import Ambiguous
+from cpns.pipelines.datasets.class_tree import ClassTree, find_class_tree
+from cpns.pipelines.datasets.columns import same_grouping
+from cpns.pipelines.datasets.entries import Entry, make_dataset, scored_split
+from cpns.pipelines.datasets.folders import class_folders
+from cpns.pipelines.datasets.layout import wrappers
+from cpns.pipelines.datasets.lists import TableReader, find_tables, table_split
+from cpns.pipelines.datasets.names import TEST_NAMES, require_distinct, split_word
 from cpns.pipelines.datasets.public import public_reader
-from cpns.pipelines.index import Dataset, ImageSet, PackedPaths, name_list, nfc
+from cpns.pipelines.index import Dataset, name_list
 
 log = logging.getLogger("cpns")
 
@@ -31,92 +32,143 @@ def load_folder(
     resuming: bool = False,
     hold_out: bool = True,
     settings: DataSettings | None = None,
+    skip_empty: bool = False,
 ) -> Dataset:
-    """Load `root/<class>/`, `root/train/<class>/` with or without `root/val` or `root/test`, or a list.
+    """Load the images in the folder `root`, or those that the table `root` lists.
 
-    Without `hold_out`, images that have no test split are all both training and test images.
+    Without `hold_out`, images that have no test split are all both training and test images. With
+    `skip_empty`, a class folder without images is left out.
     """
+    settings = settings or DataSettings()
+    reader = TableReader(settings)
     if root.is_file() and root.name.lower().endswith(LIST_SUFFIXES):
-        return load_list(root, hold_out)
-    if not root.is_dir():
+        entries = reader.read(root, with_tests=hold_out or root.name == "train.txt")
+        dataset = make_dataset(entries, hold_out, reader.is_legacy)
+    elif root.is_dir():
+        folders = list(wrappers(root, adding=min_classes == 1 and hold_out, resuming=resuming))
+        dataset = _load_directory(folders, reader, min_classes, hold_out, skip_empty)
+    else:
         cause = f"{root} is a file, not a folder" if root.exists() else f"There is no folder or list {root}"
         raise UserError(
             f"{cause}. Name the folder that holds a folder of images for each class, or a .csv list."
         )
-    if not (listed := root / "train.txt").is_file():
-        return _load_tree(root, min_classes, resuming, hold_out)
-    with suppress(UserError):  # class folders come first, as in the first release
-        has_classes = len(class_folders(root)) >= min_classes
-        if has_classes and find_dataset_root(root, min_classes == 1, resuming) == root:
-            dataset = _load_tree(root, min_classes, resuming, hold_out)
-            log.warning("Using the folders in %s, and not its lists. For those, name %s.", root, listed)
-            return dataset
-    return load_list(listed, hold_out)
-
-
-def _load_tree(root: Path, min_classes: int, resuming: bool, hold_out: bool) -> Dataset:
-    root = find_dataset_root(root, adding=min_classes == 1 and hold_out, resuming=resuming)
-    if reader := public_reader(root):
-        log.info("Using the split that the text files in %s give.", root)
-        return reader(root)
-    train_folder, test_folder = find_splits(root)
-    folder_of = _classes(train_folder)
-    names = sorted(folder_of)
+    names = dataset.class_names
     if len(names) < min_classes:
-        found = "only one class" if len(names) == 1 else f"only {len(names)} classes"
         raise UserError(
-            f"{train_folder} holds {found} ({name_list(names)}), and at least {min_classes} are needed. "
-            "Add a folder of images for each further class, or name the folder that holds the class folders."
+            f"{root} holds only one class ({name_list(names)}), and at least {min_classes} are needed. Add "
+            "further classes, or name the folder that holds the class folders, or a table of labels."
         )
-    groups = _list(train_folder, [folder_of[name] for name in names])
-    if test_folder is None:
-        images = pack_groups(train_folder, groups)
-        train, test = _hold_out(images, train_folder) if hold_out else (images, images)
-    else:
+    if not reader.is_legacy:
+        require_distinct(names, root)
+    return dataset
+
+
+def _load_directory(
+    folders: list[Path], reader: TableReader, min_classes: int, hold_out: bool, skip_empty: bool
+) -> Dataset:
+    """Load a folder. `folders` are that folder and the wrappers below it, each of which may have tables."""
+    layout, root, inner = reader.settings.layout, folders[0], folders[-1]
+    searched = (folder for folder in folders if layout == "auto" and not public_reader(folder))
+    for folder in searched:
+        if tables := [file for file in find_tables(folder) if _may_have_labels(file, reader)]:
+            return _load_with_tables(tables, inner, reader, hold_out)
+    read = public_reader(inner)
+    if reader.is_legacy and (listed := root / "train.txt").is_file():
+        with suppress(UserError):  # class folders came first
+            if inner == root and len(class_folders(root)) >= min_classes:
+                return read(root) if read else find_class_tree(root, layout).load(hold_out)
+        return make_dataset(reader.read(listed), hold_out, legacy=True)
+    if read:
+        log.info("Using the split that the text files in %s give.", inner)
+        return read(inner)
+    if inner != root:
+        log.info("Looking for the classes in %s.", inner)
+    return find_class_tree(inner, layout, skip_empty).load(hold_out)
+
+
+def _load_with_tables(tables: list[Path], folder: Path, reader: TableReader, hold_out: bool) -> Dataset:
+    """Load a folder that has tables of labels, and perhaps class folders too."""
+    tree, in_folders = None, list[Entry]()
+    with suppress(UserError):  # then the tables are the only reading
+        found = find_class_tree(folder, "auto")
+        if len({portion.label for portion in found.portions}) > 1:
+            tree, in_folders = found, found.entries()
+    try:
+        entries = _read_tables(tables, reader, in_folders)
+    except UserError as error:
+        if tree:
+            error.add_note(f"For the classes {_labels(in_folders)} instead, set data.layout=folders.")
+        raise
+    if tree and _prefers_folders(tree, in_folders, entries):
+        return tree.load(hold_out)
+    log.info("Using the labels in %s.", name_list(list(map(str, dict.fromkeys(e.source for e in entries)))))
+    return make_dataset(entries, hold_out, legacy=False)
+
+
+def _may_have_labels(file: Path, reader: TableReader) -> bool:
+    """Return whether a file that was found in the folder lists its images with labels."""
+    try:
+        table = reader.table(file)
+    except UserError:  # the fault is reported when it is read, unless this is just some other text
+        is_named_as_list = bool(split_word(file.stem)) or file.stem.lower() in ("labels", "list")
+        return is_named_as_list or file.suffix.lower() not in (".txt", ".json")
+    if not (table and table.files and table.columns):
+        return False
+    # A list of the classes can look like one of numbered images, but repeats no value.
+    repeats = any(len(set(cells)) < len(cells) for cells in table.columns.values())
+    return repeats or table_split(file) in TEST_NAMES
+
+
+def _read_tables(tables: list[Path], reader: TableReader, in_folders: list[Entry]) -> list[Entry]:
+    """Return the images of the one dataset that the tables describe."""
+    training = [file for file in tables if table_split(file) not in TEST_NAMES]
+    if any(table_split(file) != "trainval" for file in training):
+        training = [file for file in training if table_split(file) != "trainval"]
+    if not training:
+        file = min(tables, key=lambda file: TEST_NAMES.index(table_split(file)))
+        listed = reader.read(file, with_tests=False)
+        paths = {os.path.normpath(entry.path) for entry in listed}
+        if not in_folders or scored_split(in_folders) or len({entry.label for entry in listed}) == 1:
+            return in_folders or listed
+        learnt = [entry._replace(split="train") for entry in in_folders if entry.path not in paths]
+        return learnt + [entry._replace(split=table_split(file)) for entry in listed]
+    readings: dict[Path, list[Entry]] = {}
+    for file in training:
         try:
-            test = pack_groups(test_folder, _list(test_folder, _match_classes(test_folder, names)))
+            readings[file] = reader.read(file)
         except UserError as error:
-            error.add_note(f"To test on a fifth of the training images instead, name {train_folder} itself.")
+            if others := [str(other) for other in training if other != file]:
+                error.add_note(f"To use another table, set data.root to {name_list(others)}.")
             raise
-        train = pack_groups(train_folder, groups)
-    tested = np.bincount(test.labels, minlength=len(names))
-    if untested := [names[label] for label in np.flatnonzero(tested == 0)]:
-        log.warning("There is no test image of %s, so accuracy leaves that out.", name_list(untested))
-    return Dataset(names, train, test, has_test_split=test_folder is not None)
+    first, *rest = (
+        {(os.path.normpath(e.path), e.label, e.split) for e in each} for each in readings.values()
+    )
+    if any(other != first for other in rest):
+        choices = {
+            f"data.root={file}": f"{len(each):,} images of {_labels(each)}" for file, each in readings.items()
+        }
+        raise Ambiguous("Several tables list the images, and they differ.", choices)
+    return readings[training[0]]
 
 
-def _classes(split: Path) -> dict[str, str]:
-    """Map each normalised class name to its folder in `split`."""
-    if loose := loose_images(split):
-        raise UserError(
-            f"{split} holds images outside any class folder: {name_list(loose)}. "
-            f"Move each into {split / '<class name>'}, or name the folder that holds the class folders."
+def _prefers_folders(tree: ClassTree, in_folders: list[Entry], listed: list[Entry]) -> bool:
+    """Choose between class folders and a table. If they group the images alike, take what says more."""
+    folder_of = {entry.path: entry.label for entry in in_folders}
+    shared = [(folder_of[path], e.label) for e in listed if (path := os.path.normpath(e.path)) in folder_of]
+    by_folder, by_table = [pair[0] for pair in shared], [pair[1] for pair in shared]
+    if not (shared and same_grouping(by_folder, by_table)):
+        table = next(entry.source for entry in listed if entry.line)
+        raise Ambiguous(
+            f"The folders in {tree.root} and the table {table} give the images different classes.",
+            {
+                f"data.root={table}": f"the classes are {_labels(listed)}",
+                "data.layout=folders": f"the classes are {_labels(in_folders)}",
+            },
         )
-    folder_of: dict[str, str] = {}
-    for folder in class_folders(split):
-        if folder_of.setdefault(nfc(folder), folder) != folder:
-            raise UserError(
-                f"{split} has two folders named {nfc(folder)}, with the accents encoded differently. "
-                "Merge them."
-            )
-    if not folder_of:
-        raise UserError(f"{split} has no class folders. Put each class's images in {split / '<class name>'}.")
-    return folder_of
+    if bool(scored_split(in_folders)) != bool(scored_split(listed)):
+        return bool(scored_split(in_folders))
+    return by_folder == by_table or all(map(str.isdecimal, by_table)) or len(shared) < len(in_folders)
 
 
-def _match_classes(test_folder: Path, names: list[str]) -> list[str | None]:
-    folder_of = _classes(test_folder)
-    refuse_unknown_classes(test_folder, folder_of, names)
-    return [folder_of.get(name) for name in names]
-
-
-def _list(split: Path, folders: Sequence[str | None]) -> Iterator[list[str]]:
-    """List each class's images, in an order that a copy between macOS and Linux does not change."""
-    return (sorted(group, key=nfc) for group in list_classes(split, folders))
-
-
-def _hold_out(images: ImageSet, folder: Path) -> tuple[ImageSet, ImageSet]:
-    assert isinstance(images.paths, PackedPaths)
-    masks = [holdout_mask(list(images.paths[rows].names())) for rows in images.rows_by_label().values()]
-    log.info("%s has no test split, so a fifth of each class is held out.", folder)
-    return images.partition(np.concatenate(masks))
+def _labels(entries: Sequence[Entry]) -> str:
+    return name_list(sorted({entry.label for entry in entries}), 5)

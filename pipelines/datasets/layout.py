@@ -1,130 +1,248 @@
-"""Finding the classes in a user's folder: below which wrapper folders they lie, and in which splits."""
+"""Telling which of a user's folders are classes, and which are wrappers, splits, folds or sites."""
 
-import hashlib
 import logging
-import os
-import re
+from collections import Counter
+from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import NamedTuple
 
 from cpns.configs.errors import UserError
-from cpns.pipelines.datasets.folders import class_folders, image_files, loose_images
+from cpns.pipelines.datasets.choices import Ambiguous
+from cpns.pipelines.datasets.folders import class_folders, image_files, loose_images, subfolders
+from cpns.pipelines.datasets.names import (
+    ANNOTATION_FOLDERS,
+    FOLDS,
+    IMAGE_FOLDERS,
+    PARTS,
+    RECORDINGS,
+    SPLIT_OF,
+    TEST_NAMES,
+    TRAIN_NAMES,
+    are_numbered,
+    are_portions,
+    is_generic,
+    is_unlabelled,
+    split_of,
+    split_word,
+    subject,
+)
 from cpns.pipelines.datasets.public import public_reader
 from cpns.pipelines.index import name_list, nfc
+from cpns.pipelines.reading import thread_map
 
 log = logging.getLogger("cpns")
 
-TRAIN_NAMES = ("train", "training")
-TEST_NAMES = ("val", "valid", "validation", "test", "testing")  # the first that exists is scored
-_RARER_TEST_NAMES = ("eval", "evaluation", "dev", "holdout")
-_IMAGE_FOLDERS = ("images", "jpegimages", "imgs", "img")
+
+class Portion(NamedTuple):
+    """A folder whose images all have one label and one split."""
+
+    folder: Path
+    label: str
+    split: str
 
 
-def find_dataset_root(root: Path, adding: bool, resuming: bool) -> Path:
-    """Descend through wrapper folders to the one that holds the classes, splits or a public dataset.
+def wrappers(root: Path, adding: bool, resuming: bool) -> Iterator[Path]:
+    """Yield `root`, and each folder below it on the way to the classes, the splits or a public dataset.
 
     When `adding` to a run, a lone folder can also be one class. It is one if that run is `resuming`.
     """
+    yield root
     while not public_reader(root) and (inner := _wrapped(root)):
         if adding and not public_reader(inner) and not _named(class_folders(inner), TRAIN_NAMES):
             parts = class_folders(inner)
-            if resuming or (len(parts) == 1 and parts[0].lower() in _IMAGE_FOLDERS):
-                break
-            if inner.name.lower() not in (*_IMAGE_FOLDERS, *TRAIN_NAMES, root.name.lower()):
+            if resuming or (len(parts) == 1 and parts[0].lower() in IMAGE_FOLDERS):
+                return
+            if inner.name.lower() not in (*IMAGE_FOLDERS, *TRAIN_NAMES, root.name.lower()):
                 raise UserError(
                     f"{inner} could be one class, or hold the classes {name_list(parts)}. For those classes, "
                     f"name {inner} itself. For one class, put an image directly in it."
                 )
-        root = inner
-        log.info("Looking for the classes in %s.", root)
-    return root
+        yield (root := inner)
 
 
 def _wrapped(root: Path) -> Path | None:
     """Return the only folder in `root` that has images, if all of them lie in its subfolders."""
-    folders = class_folders(root)
-    named = [name for name in folders if name.lower() in _IMAGE_FOLDERS]
-    if len(named) == 1 and not any(image_files(root / name) for name in folders if name not in named):
-        folders = named  # the others hold annotations
+    folders = subfolders(root)
+    named = [name for name in folders if name.lower() in IMAGE_FOLDERS]
+    others = (name for name in folders if name not in named and name.lower() not in ANNOTATION_FOLDERS)
+    if len(named) == 1 and not any(image_files(root / name) for name in others):
+        folders = named
     if len(folders) != 1 or loose_images(root):
         return None
     inner = root / folders[0]
-    return inner if class_folders(inner) and not loose_images(inner) else None
+    return inner if subfolders(inner) and not loose_images(inner) else None
 
 
-def find_splits(root: Path) -> tuple[Path, Path | None]:
-    """Return the folders of the training and the test classes. A folder `train` may also be a class."""
-    folders = class_folders(root)
-    trains, tests = (
-        [folder for name in names for folder in folders if folder.lower() == name]
-        for names in (TRAIN_NAMES, TEST_NAMES)
-    )
-    if not (trains and tests) and (pair := _loosely_named_splits(root, folders)):
-        log.info("Training on %s, and testing on %s.", *pair)
-        return pair
-    if not trains:
-        _warn_of_alike(root, folders)
-        return root, None
-    train, others = root / trains[0], [name for name in folders if name not in (trains[0], *tests)]
-    nested = bool(class_folders(train))
-    if tests and (nested or not others):
-        if unused := [*tests[1:], *others]:
-            log.info("Using %s and %s in %s, and not %s.", trains[0], tests[0], root, name_list(unused))
-        return _undoubled(train), _undoubled(root / tests[0])
-    if not nested or (others and loose_images(train)):
-        return root, None
-    if others:
-        raise UserError(
-            f"{train} could be a class or the training split, since {name_list(others)} lies beside it. "
-            f"If it is the split, name {train} itself. If it is a class, put an image directly in it."
-        )
-    return train, None
+def _unwrapped(folder: Path) -> Path:
+    """Return `train/train` or `train/images` for `train`, if the classes lie there."""
+    inner = _wrapped(folder)
+    return inner if inner and inner.name.lower() in (folder.name.lower(), *IMAGE_FOLDERS) else folder
 
 
-def _loosely_named_splits(root: Path, folders: list[str]) -> tuple[Path, Path] | None:
-    """Find splits with names such as `seg_train` and `Test Set`. They count only if their classes match."""
-    for train, test in product(_named(folders, TRAIN_NAMES), _named(folders, TEST_NAMES + _RARER_TEST_NAMES)):
-        if test != train:
-            pair = _undoubled(root / train), _undoubled(root / test)
-            if (tested := _subfolders(pair[1])) and tested <= _subfolders(pair[0]):
-                return pair
-    return None
+def _named(folders: list[str], splits: tuple[str, ...]) -> list[str]:
+    """Return the folders that are named after these splits: first exactly, then as `seg_train` is."""
+    exact = [name for split in splits for name in folders if name.lower() == split]
+    return exact + [n for split in splits for n in folders if split_word(n) == split and n not in exact]
 
 
-def holdout_mask(names: list[str]) -> NDArray[np.bool_]:
-    """Mark the fifth of a class's images that is held out for testing: the lowest hashes of their names.
-
-    Only the names count, so a class is split alike whichever classes come with it, and wherever it lies.
-    """
-    digests = [hashlib.sha256(os.fsencode(nfc(name))).digest() for name in names]
-    held, count = np.zeros(len(names), dtype=bool), min(max(1, round(len(names) / 5)), len(names) - 1)
-    held[sorted(range(len(names)), key=digests.__getitem__)[:count]] = True
-    return held
-
-
-def _named(folders: list[str], words: tuple[str, ...]) -> list[str]:
-    patterns = (rf"(?<![a-z]){word}(set|data|images)?(?![a-z])" for word in words)
-    return [folder for pattern in patterns for folder in folders if re.search(pattern, folder.lower())]
-
-
-def _undoubled(folder: Path) -> Path:
-    """Return `train/train` for `train`, if an archive was unpacked into a folder of the same name."""
-    return folder / folder.name if _wrapped(folder) == folder / folder.name else folder
-
-
-def _subfolders(folder: Path) -> set[str]:
+def _class_names(folder: Path) -> set[str]:
     return set() if loose_images(folder) else set(map(nfc, class_folders(folder)))
 
 
-def _warn_of_alike(root: Path, folders: list[str]) -> None:
-    """Warn if all class folders have the same subfolders, since they may really be splits or folds."""
-    first = _subfolders(root / folders[0]) if len(folders) > 1 else set()
-    if len(first) > 1 and all(_subfolders(root / name) == first for name in folders[1:]):
-        log.warning(
-            "The classes are %s, and all have the same subfolders: %s. If those are the classes, name one of "
-            "the folders itself, or call two of them train and test.",
-            *(name_list(folders), name_list(sorted(first))),
+def _has_no_labels(split: Path) -> bool:
+    """Return whether a split's images lie in no class folders, as a competition's test images do."""
+    inner = subfolders(split)
+    return not inner or (
+        len(inner) == 1 and (is_unlabelled(inner[0]) or is_generic(inner[0]) or inner[0] == split.name)
+    )
+
+
+def _holds_splits(folder: Path) -> bool:
+    inner = subfolders(folder)
+    return {"train"} < set(map(split_of, inner)) and all(
+        split_of(name) and not subject(name) for name in inner
+    )
+
+
+def find_splits(root: Path, layout: str) -> tuple[Path, Path | None]:
+    """Return the folders of the training and the test classes. A folder `train` may also be a class."""
+    folders = class_folders(root)
+    trains, tests = _named(folders, (*TRAIN_NAMES, "trainval")), _named(folders, TEST_NAMES)
+    trains = [name for name in trains if not _holds_splits(root / name)]  # as a class `train` may
+    for train, test in product(trains, tests):
+        pair = _unwrapped(root / train), _unwrapped(root / test)
+        learnt, tested = set(map(nfc, class_folders(pair[0]))), _class_names(pair[1])
+        is_exact = train.lower() in TRAIN_NAMES and test.lower() in TEST_NAMES[:5]
+        is_pair = is_exact or (subject(train) == subject(test) and not loose_images(pair[0]))
+        is_nested = learnt and not _has_no_labels(pair[0])
+        if (
+            tested and tested <= learnt and (is_nested or layout == "legacy") and not loose_images(pair[0])
+        ) or (is_nested and is_pair and not _has_no_labels(pair[1])):
+            if unused := [name for name in folders if name not in (train, test)]:
+                log.info("Using %s and %s in %s, and not %s.", train, test, root, name_list(unused))
+            return pair
+    return _lone_training_split(root, folders, trains, layout) or root, None
+
+
+def _lone_training_split(root: Path, folders: list[str], trains: list[str], layout: str) -> Path | None:
+    """Return the folder of the training classes, if `root` has one and no test split with labels."""
+    if not trains or _has_no_labels(inner := _unwrapped(root / trains[0])):
+        return None
+    train, name = root / trains[0], trains[0]
+    others = [other for other in folders if other != name]
+    beside = [
+        other
+        for other in others
+        if not (split_word(other) in TEST_NAMES and subject(other) in ("", subject(name)))
+        and not (is_unlabelled(other) and _has_no_labels(root / other))
+        and other.lower() not in ANNOTATION_FOLDERS
+    ]
+    if not beside:
+        if others:
+            log.info("Using %s in %s, and not %s, which has no labels.", name, root, name_list(others))
+        return inner
+    if loose_images(train) or subject(name) or layout != "auto":
+        return None
+    raise Ambiguous(
+        f"{train} could be a class or the training split, since {name_list(beside)} lies beside it.",
+        {
+            f"data.root={train}": _classes_are(class_folders(inner)),
+            "data.layout=folders": _classes_are(folders),
+        },
+    )
+
+
+def _classes_are(names: list[str]) -> str:
+    return f"the classes are {name_list(names, 5)}"
+
+
+def find_portions(root: Path, layout: str) -> list[Portion] | None:
+    """Return the labelled folders below `root`, or None if its own folders are simply the classes."""
+    folders = class_folders(root)
+    if layout == "subfolders":
+        return _by_subfolder(root, folders)
+    if layout != "auto" or len(folders) < 2:
+        return None
+    listed = thread_map(lambda name: subfolders(_unwrapped(root / name)), folders)
+    inner = dict(zip(folders, listed, strict=True))
+    shared = Counter(name.casefold() for names in inner.values() for name in names)
+    as_folders = {"data.layout=folders": _classes_are(folders)}
+    if portions := _splits_inside(root, inner) or _splits_in_names(root, inner):
+        return portions
+    below = sorted({name for names in inner.values() for name in names})
+    are_no_classes = are_portions(folders)
+    if len(below) > 1 and not all(loose_images(root / name) for name in folders):
+        if are_numbered(folders, FOLDS):
+            return _by_subfolder(root, folders)
+        if all(map(is_generic, below)) and not are_no_classes:
+            return _without_masks(root, inner)
+        sharing = sum(any(shared[name.casefold()] > 1 for name in names) for names in inner.values())
+        if are_no_classes or (2 * sharing >= len(folders) and not are_numbered(below, RECORDINGS)):
+            raise Ambiguous(
+                f"{root} has the folders {name_list(folders)}, with the subfolders {name_list(below)}. "
+                "Either could be the classes.",
+                {"data.layout=subfolders": _classes_are(below)} | as_folders,
+            )
+    if are_no_classes:
+        raise Ambiguous(
+            f"The folders in {root} ({name_list(folders)}) look like splits or parts of a dataset, and no "
+            "labels were found. Put a table of files and labels beside them, or name one with data.root.",
+            as_folders,
         )
+    return None
+
+
+def _by_subfolder(root: Path, folders: list[str]) -> list[Portion]:
+    portions = []
+    for folder in (_unwrapped(root / name) for name in folders):
+        if loose := loose_images(folder):
+            raise UserError(f"{folder} holds images outside any class folder: {name_list(loose)}.")
+        portions += [Portion(folder / name, nfc(name), "") for name in class_folders(folder)]
+    return portions
+
+
+def _splits_inside(root: Path, inner: dict[str, list[str]]) -> list[Portion] | None:
+    """Read `cat/train/` and `cat/test/`. Refuse `fold1/train/cat/`, where each folder is a whole dataset."""
+    names = {name for found in inner.values() for name in found}
+    if not all(inner.values()) or any(subject(name) for name in names if split_of(name)):
+        return None
+    if not {"train"} < set(map(split_of, names)) - {""}:
+        return None
+    folders = {top: _unwrapped(root / top) for top in inner}
+    if are_numbered(inner, PARTS) or any(_class_names(folders[top] / n) for top in inner for n in inner[top]):
+        raise Ambiguous(
+            f"Each folder in {root} has splits of its own, so they are not classes.",
+            {f"data.root={root / top}": f"only {top}" for top in inner},
+        )
+    if not all(map(split_of, names)) or any(map(loose_images, folders.values())):
+        return None
+    return [Portion(folders[top] / name, nfc(top), split_word(name)) for top in inner for name in inner[top]]
+
+
+def _splits_in_names(root: Path, inner: dict[str, list[str]]) -> list[Portion] | None:
+    """Read `cat_train/`, `cat_test/`, `dog_train/` and `dog_test/`."""
+    portions = []
+    for name in inner:
+        word = split_word(name)
+        before, found, _ = name.lower().partition(word) if word else ("", "", "")
+        if not found or inner[name] or not subject(name):
+            return None
+        label = (name[: len(before)] + name[len(before) + len(word) :]).strip("_-. ")
+        portions.append(Portion(root / name, nfc(label), word))
+    trained = {portion.label for portion in portions if SPLIT_OF[portion.split] == "train"}
+    is_split = 1 < len(trained) < len(portions) and trained == {portion.label for portion in portions}
+    return portions if is_split else None
+
+
+def _without_masks(root: Path, inner: dict[str, list[str]]) -> list[Portion] | None:
+    """Read `cat/images/` and leave out `cat/masks/`."""
+    pairs = [(top, name) for top, names in inner.items() for name in names]
+    kept = [(top, name) for top, name in pairs if name.lower() not in ANNOTATION_FOLDERS]
+    if (
+        kept == pairs
+        or {top for top, _ in kept} != set(inner)
+        or any(loose_images(root / top) for top in inner)
+    ):
+        return None
+    return [Portion(_unwrapped(root / top) / name, nfc(top), "") for top, name in kept]

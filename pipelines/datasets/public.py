@@ -8,9 +8,10 @@ from cpns.pipelines.datasets.folders import (
     class_folders,
     index_class_folders,
     index_listed,
-    require_training_images,
+    without_missing,
 )
-from cpns.pipelines.datasets.label_files import read_lines, read_mapping
+from cpns.pipelines.datasets.label_files import read_lines, read_mapping, read_text
+from cpns.pipelines.decode import is_image
 from cpns.pipelines.index import Dataset
 
 
@@ -19,7 +20,8 @@ def _load_tiny_imagenet(root: Path) -> Dataset:
     names, labels = class_folders(root / "train"), root / "val/val_annotations.txt"
     pairs = [(file, rest.split()[0]) for file, rest in read_mapping(labels, "<file> <class> <box>").items()]
     train = index_class_folders(root / "train", names)
-    return Dataset(names, train, index_listed(root / "val/images", names, pairs))
+    test = index_listed(root / "val/images", names, pairs)
+    return without_missing(Dataset(names, train, test, test_name="val"), root)
 
 
 def _load_food101(root: Path) -> Dataset:
@@ -29,18 +31,20 @@ def _load_food101(root: Path) -> Dataset:
             (f"{line}.jpg", line.partition("/")[0]) for _, line in read_lines(root / f"meta/{split}.txt")
         ]
         splits.append(index_listed(root / "images", names, pairs))
-    return require_training_images(Dataset(names, *splits), root)
+    return without_missing(Dataset(names, *splits), root)
 
 
 _READERS = {
-    "val/val_annotations.txt": _load_tiny_imagenet,
-    "meta/train.txt": _load_food101,
-    "train_test_split.txt": load_cub200,
+    ("val/val_annotations.txt",): _load_tiny_imagenet,
+    ("meta/train.txt", "meta/test.txt"): _load_food101,
+    ("train_test_split.txt", "images.txt"): load_cub200,
 }
 
 
 def public_reader(root: Path) -> Callable[[Path], Dataset] | None:
     """Return the function that loads the public dataset in `root`, if there is one."""
-    found = (reader for file, reader in _READERS.items() if (root / file).is_file())
+    found = (reader for files, reader in _READERS.items() if all((root / file).is_file() for file in files))
+    if (listed := root / "meta/train.txt").is_file() and any(map(is_image, read_text(listed)[:500].split())):
+        return None  # an ordinary list of files. Food-101's has neither suffixes nor labels
     # Class folders that somebody has made from one of them often keep its text files.
     return next(found, None) if (root / "images").is_dir() or (root / "val/images").is_dir() else None

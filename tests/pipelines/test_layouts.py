@@ -1,11 +1,13 @@
 """Folders as people have them are understood, or the message names the cause."""
 
 import logging
+import shlex
 
 import pytest
 
+from cpns.engine.storage.run_folder import RunFolder
 from folders import CLASSES, command, files_of, learn, noise, save, write_classes
-from support import ON_CPU, SMALLEST, TINY, results_of, train
+from support import ON_CPU, SMALLEST, TINY, checkpoint_of, results_of, train, write_class_folders
 
 
 @pytest.fixture(autouse=True)
@@ -51,11 +53,63 @@ def test_classes_that_only_sound_like_splits_stay_classes(tmp_path):
     assert results_of(tmp_path / "run")["classes"] == ["test tube", "train station"]
 
 
-def test_folders_with_the_same_subfolders_are_pointed_out(tmp_path, caplog):
-    for part in ("fold1", "fold2"):
-        write_classes(tmp_path / "data" / part, count=2)
+def test_each_setting_that_a_refusal_prints_trains_its_reading(tmp_path, capsys):
+    data = tmp_path / "my data"
+    for site in ("Boston", "Paris"):
+        write_classes(data / site, CLASSES[:2], count=3)
+    rows = (
+        f"{path.relative_to(data)},{path.parent.name},{'xyz'[int(path.stem)]}" for path in data.rglob("*.png")
+    )
+
+    def classes_of_choices(name):
+        assert learn(data, tmp_path / "refused") == 1
+        lines = [line for line in capsys.readouterr().err.splitlines() if line.startswith("  ")]
+        runs = [tmp_path / f"{name}{number}" for number in range(len(lines))]
+        for run, line in zip(runs, lines, strict=True):
+            assert learn(data, run, "scenario.increment=3", *shlex.split(line, comments=True)) == 0
+        return [results_of(run)["classes"] for run in runs]
+
+    assert classes_of_choices("folders") == [["ant", "bee"], ["Boston", "Paris"]]
+    write_lines(data / "labels.csv", ['file,kind,"owner\'s name, ${x}"', *rows])
+    assert classes_of_choices("columns") == [["ant", "bee"], ["x", "y", "z"]]
+
+
+@pytest.mark.parametrize(("splits", "scored"), [(["train"], "held-out"), (["train", "test", "val"], "val")])
+def test_the_results_say_what_was_scored(tmp_path, splits, scored):
+    for split in splits:
+        write_classes(tmp_path / "data" / split, CLASSES[:2], count=3)
     assert learn(tmp_path / "data", tmp_path / "run") == 0
-    assert "the same subfolders" in caplog.text
+    results = results_of(tmp_path / "run")
+    assert (results["evaluated_on"], results["partial_benchmark"]) == (scored, False)
+
+
+def test_a_benchmark_with_fewer_images_is_recorded_as_partial(tmp_path):
+    cifar = write_class_folders(tmp_path / "data", [3, 3], test_count=1)
+    assert learn(tmp_path / "data", tmp_path / "run", cifar[0], "scenario.max_tasks=1") == 0
+    assert results_of(tmp_path / "run")["partial_benchmark"] is True
+
+
+@pytest.mark.parametrize("root", ["~photos", "~nouser/x"])
+def test_a_tilde_that_names_no_user_is_part_of_the_name(tmp_path, monkeypatch, capsys, root):
+    monkeypatch.chdir(tmp_path)
+    assert learn(root, "run") == 1
+    assert f"There is no folder or list {tmp_path / root}" in capsys.readouterr().err
+    write_classes(tmp_path / root, CLASSES[:2], count=3)
+    assert learn(root, "run") == 0
+
+
+def test_a_released_run_keeps_its_reading_and_its_split(tmp_path):
+    """Today this folder needs a choice, and its copies are split otherwise."""
+    data, run = tmp_path / "data", tmp_path / "run"
+    for name in CLASSES:
+        write_classes(data / name, ["in", "out"], 5, picture=lambda text: noise(text[:3] + text[-1]))
+    assert learn(data, run, "data.layout=legacy", "scenario.max_tasks=1") == 0
+    stored = checkpoint_of(run)
+    assert stored["image_counts"] == [8, 8]
+    del stored["config"]["data"]["layout"]
+    RunFolder(run).write_checkpoint(stored)
+    (run / "config.yaml").unlink()
+    assert learn(data, run) == command("eval", run) == 0 and results_of(run)["classes"] == list(CLASSES)
 
 
 def write_lines(path, lines):
@@ -94,7 +148,14 @@ def test_public_datasets_train_with_their_own_split(tmp_path, caplog, unpack):
     assert_learnt(tmp_path / "data", tmp_path, caplog, "4 + 3")
 
 
-@pytest.mark.parametrize("test", ["test/0.png", "test/unknown/0.png", "train/notes/0.txt"])
+def test_a_public_dataset_with_listed_files_missing_is_refused(tmp_path, capsys):
+    food(tmp_path / "data")
+    (tmp_path / "data/images/bee/1.jpg").unlink()
+    assert learn(tmp_path / "data", tmp_path / "run") == 1
+    assert "bee/1.jpg" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("test", ["test/eel/0.png", "train/notes/0.txt"])
 def test_no_message_advises_deleting_a_datasets_files(tmp_path, capsys, test):
     write_classes(tmp_path / "data/train")
     save(noise(0), tmp_path / "data" / test, format="PNG")
@@ -116,11 +177,11 @@ def test_a_link_upwards_is_no_class_and_skipped_files_are_counted(tmp_path, capl
     data = write_classes(tmp_path / "data")
     (data / "self").symlink_to(".")
     (data / "up").symlink_to("..")
-    for name in ("ant/IMG_1", "bee/IMG_2", "bee/.IMG_3.jpg.icloud", "cat/clip.mov", "cat/Thumbs.db"):
+    for name in ("ant/IMG_1", "bee/IMG_2", "cat/clip.mov", "cat/Thumbs.db"):
         (data / name).touch()
+    (data / "dog/3.png").rename(data / "dog/a photo without its suffix")
     assert_learnt(data, tmp_path, caplog, "8 + 2")
-    assert "Skipped 4 files" in caplog.text
-    assert "2 with no extension" in caplog.text and "1 .icloud" in caplog.text
+    assert "Skipped 3 files" in caplog.text and "2 with no extension" in caplog.text
 
 
 def test_a_benchmarks_name_is_refused_for_other_data_and_the_way_out_works(tmp_path, capsys):

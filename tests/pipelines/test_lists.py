@@ -61,12 +61,12 @@ def test_a_table_works_as_a_spreadsheet_saves_it(home, form):
     assert listed(home / "list.CSV", home) == ROWS
 
 
-def test_labels_that_differ_only_in_case_are_pointed_out(home, caplog):
+def test_labels_that_differ_only_in_case_are_refused(home):
     (home / "list.csv").write_text(
         table([*ROWS, *((f"my pics/dog/{n}.png", name, "train") for n, name in enumerate(("Dog", "dog")))])
     )
-    load_folder(home / "list.csv")
-    assert "letter case: Dog, dog" in caplog.text
+    with pytest.raises(UserError, match="letter case or spaces: 'Dog', 'dog'"):
+        load_folder(home / "list.csv")
 
 
 def test_without_splits_a_fifth_is_held_out_whatever_the_order(home):
@@ -93,7 +93,7 @@ def test_a_path_in_a_text_file_may_have_a_dot_before_a_space(tmp_path):
     (tmp_path / "train.txt").write_text(
         "St.Louis arch/0.png St.Louis arch\nSt.Louis arch/1.png St.Louis arch"
     )
-    assert load_folder(tmp_path / "train.txt").class_names == ["St.Louis arch"]
+    assert load_folder(tmp_path / "train.txt", min_classes=1).class_names == ["St.Louis arch"]
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_a_faulty_row_is_named_by_its_line(home, row, message):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"file,class\na.png,b", "columns path and label"), (b"path,label\n\xe9", "UTF-8")],
+    [(b"name,class\na,b", "a column of files and one of labels"), (b"path,label\n\xe9", "UTF-8")],
 )
 def test_a_file_that_is_no_such_list(tmp_path, content, message):
     (tmp_path / "list.csv").write_bytes(content)

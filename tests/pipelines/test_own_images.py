@@ -1,6 +1,6 @@
 import hashlib
 import io
-import logging
+import os
 import shutil
 from pathlib import Path
 
@@ -19,19 +19,23 @@ COMPOSED, DECOMPOSED = "caf\u00e9", "cafe\u0301"
 JUNK = [".DS_Store", "Thumbs.db", "._x.jpg", "notes.txt", "__MACOSX/x.jpg", ".ipynb_checkpoints/x.jpg"]
 
 
-def encoded(kind):
+def encoded(kind, **options):
     buffer = io.BytesIO()
-    Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 24, 3), np.uint8)).save(buffer, kind)
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 24, 3), np.uint8)).save(
+        buffer, kind, **options
+    )
     return buffer.getvalue()
 
 
 JPEG = encoded("JPEG")
 
 
-def write(root, *names, content=JPEG):
+def write(root, *names, content=None):
+    """Unless `content` is given, each file is a JPEG with its own path as a comment, so none is a copy."""
     for name in names:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(content)
+        own = encoded("JPEG", comment=os.fsencode(root / name))
+        (root / name).write_bytes(own if content is None else content)
     return root
 
 
@@ -45,15 +49,13 @@ def contents(dataset, split, root):
     return [(dataset.class_names[label], Path(path).relative_to(root).as_posix()) for label, path in pairs]
 
 
-def test_a_fifth_of_each_class_is_held_out_and_the_log_says_so(tmp_path, caplog):
+def test_a_fifth_of_each_class_is_held_out(tmp_path):
     sizes = {"a": 1, "b": 2, "c": 7, "d": 8, "e": 20}
     files = [file for name, size in sizes.items() for file in numbered(name, size)]
-    with caplog.at_level(logging.INFO, "cpns"):
-        dataset = load_dataset("folder", write(tmp_path, *files))
+    dataset = load_dataset("folder", write(tmp_path, *files))
     assert np.bincount(dataset.test.labels).tolist() == [0, 1, 1, 2, 4]
     both = contents(dataset, "train", tmp_path) + contents(dataset, "test", tmp_path)
     assert sorted(both) == sorted((file[0], file) for file in files)
-    assert "a fifth of each class is held out" in caplog.text and "no test image of a" in caplog.text
 
 
 def test_the_held_out_images_follow_from_the_class_and_file_names_alone(tmp_path):
@@ -127,8 +129,8 @@ def test_named_classes_keep_their_labels_when_a_class_joins_and_accents_match(tm
         (["a/1.jpg", "b/notes.txt"], "b holds no images"),
         (["1.jpg", "2.jpg"], "outside any class folder: 1.jpg, 2.jpg"),
         (["1.jpg", "a/1.jpg", "b/1.jpg"], "outside any class folder: 1.jpg"),
-        (["train/1.jpg", "test/2.jpg"], "train holds images outside any class folder"),
-        (["train/a/1.jpg", "train/b/1.jpg", "test/1.jpg"], "test holds images outside any class folder"),
+        (["train/1.jpg", "test/2.jpg"], "look like splits"),
+        (["train/a/1.jpg", "train/b/1.jpg", "test/a/1.jpg", "test/1.jpg"], "test holds images outside"),
         (["train/a/1.jpg", "train/b/1.jpg", "val/c/1.jpg"], "training images lack: c"),
         (["train/a/1.jpg", "train/b/1.jpg", "extra/a/1.jpg"], "could be a class or the training split"),
     ],
@@ -175,12 +177,12 @@ def test_a_cut_file_is_named_at_start_and_a_trailer_is_no_fault(kind, tmp_path):
 def test_these_faults_are_named_at_start_however_many_files_there_are(tmp_path, monkeypatch):
     monkeypatch.setattr(scan, "FEW_FILES", 1)
     monkeypatch.setattr(scan, "_SAMPLED_FILES", 1)
-    write(tmp_path, *numbered("a", 30), "b/IMG_2.HEIC", "b/2.nef")
+    write(tmp_path, *numbered("a", 30), "b/IMG_2.JXL", "b/2.nef")
     write(tmp_path, *numbered("a/cut", 9), content=JPEG[:-50])
     write(tmp_path, "a/empty.jpg", content=b"")
     (tmp_path / "a/link.jpg").symlink_to("gone")
     causes = {
-        "b/IMG_2.HEIC": "Convert",
+        "b/IMG_2.JXL": "Convert",
         "b/2.nef": "Convert",
         "a/empty.jpg": "empty",
         "a/link.jpg": "broken link",

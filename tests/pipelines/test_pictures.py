@@ -15,6 +15,8 @@ from PIL import Image, PngImagePlugin
 from cpns.engine import load
 from cpns.engine.storage.run_folder import RunFolder
 from cpns.engine.training.step import TrainStep
+from cpns.pipelines.decode import decode
+from cpns.pipelines.index import Conversion
 from folders import command, learn, noise, save, write_classes
 from support import ROOT, checkpoint_of, results_of, write_class_folders
 
@@ -33,6 +35,12 @@ def stripe(ink):
     return Image.fromarray(pixels)
 
 
+def make_distinct(data):
+    """Give each file its own trailer, so that equal pictures are no copies and some can be held out."""
+    for path in data.glob("*/*"):
+        path.write_bytes(path.read_bytes() + bytes(path))
+
+
 @pytest.fixture
 def trained_on(monkeypatch):
     batches, real = [], TrainStep.__call__
@@ -44,10 +52,12 @@ def trained_on(monkeypatch):
 @pytest.mark.parametrize("kind", ["clear", "twelve bits"])
 @pytest.mark.sampled(4)
 def test_every_loader_trains_on_what_predict_sees(tmp_path, trained_on, caplog, loader, kind):
+    caplog.set_level("INFO", "cpns")
     if loader == "dali":
         pytest.importorskip("nvidia.dali")
     deep = Image.fromarray(np.where(np.asarray(stripe((0, 0, 0)))[..., 3], 0, 4095).astype(np.uint16))
     data = write_classes(tmp_path / "data", picture=lambda _: stripe((0, 0, 0)) if kind == "clear" else deep)
+    make_distinct(data)
     assert learn(data, tmp_path / "run", *UNCHANGED, f"data.loader={loader}") == 0
     model, expected = load(tmp_path / "run"), torch.tensor([0.0] * 4 + [255] * 12).expand(3, 16, 16)
     assert torch.equal(levels(model, trained_on[0][0]), expected)
@@ -70,6 +80,7 @@ def test_a_drawing_of_any_colour_stays_visible(tmp_path):
 
 def test_benchmarks_and_released_models_drop_transparency_as_they_did(tmp_path):
     data, run = write_classes(tmp_path / "data", picture=lambda _: stripe((0, 0, 0))), tmp_path / "run"
+    make_distinct(data)
     assert learn(data, run, "scenario.max_tasks=1") == 0
     stored = checkpoint_of(run)
     for name in ("transparency", "bit_depth"):
@@ -100,7 +111,7 @@ def test_the_export_says_how_to_read_a_picture(tmp_path):
     assert found == [(4, "show", 10), (4, "drop", 16)]
 
 
-def test_deep_colour_images_that_are_nearly_black_are_named(tmp_path, caplog):
+def test_deep_colour_images_that_are_nearly_black_are_refused(tmp_path, capsys):
     data = write_classes(tmp_path / "data")
     for path in data.glob("*/*"):
         with path.open("wb") as file:  # Pillow does not write 16-bit colour
@@ -108,8 +119,29 @@ def test_deep_colour_images_that_are_nearly_black_are_named(tmp_path, caplog):
             PngImagePlugin.putchunk(file, b"IHDR", struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0))
             PngImagePlugin.putchunk(file, b"IDAT", zlib.compress(struct.pack(">B3H", 0, 1000, 900, 800)))
             PngImagePlugin.putchunk(file, b"IEND")
-    assert learn(data, tmp_path / "run") == 0
-    assert "10 bits" in caplog.text
+    make_distinct(data)
+    assert learn(data, tmp_path / "run") == 1
+    message = capsys.readouterr().err
+    assert "10 bits" in message and "data.bit_depth=16" in message
+    assert learn(data, tmp_path / "run", "data.bit_depth=16") == 0
+
+
+def test_heic_is_read_upright_under_any_name(tmp_path, capsys):
+    """The file holds 96 × 64 blue pixels, red at the top left, and asks for a quarter turn clockwise."""
+    data, heic = write_classes(tmp_path / "data"), ROOT / "tests/fixtures/pictures/sideways.heic"
+    paths = [shutil.copy(heic, data / "ant" / name) for name in ("IMG_1.HEIC", "IMG_2.jpg")]
+    for path in paths:
+        picture = decode(path.read_bytes(), str(path), Conversion(honour_exif=True))
+        assert picture.size == (64, 96)
+        corners = np.asarray(picture)[[5, 5, -5, -5], [5, -5, 5, -5]]
+        assert corners.argmax(1).tolist() == [2, 0, 2, 2]
+    assert learn(data, tmp_path / "run") == command("predict", tmp_path / "run", *paths) == 0
+    assert len(capsys.readouterr().out.splitlines()) == 2
+
+
+def test_pictures_are_found_and_decoded_without_pytorch():
+    program = "import sys, cpns.pipelines.datasets.folders; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def odd_metadata(folder):

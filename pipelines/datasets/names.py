@@ -1,0 +1,101 @@
+"""What the names of folders and tables say about their contents."""
+
+import re
+from collections import Counter
+from collections.abc import Collection
+
+from cpns.configs.errors import UserError
+from cpns.pipelines.index import name_list
+
+TRAIN_NAMES = ("train", "training")
+# The first of these that has labels is scored.
+TEST_NAMES = ("val", "valid", "validation", "test", "testing", "eval", "evaluation", "dev", "holdout")
+SPLIT_OF = dict.fromkeys(TEST_NAMES, "test") | dict.fromkeys(("val", "valid", "validation", "dev"), "val")
+SPLIT_OF |= dict.fromkeys((*TRAIN_NAMES, "trainval"), "train")
+
+IMAGE_FOLDERS = ("images", "jpegimages", "imgs", "img")
+ANNOTATION_FOLDERS = (
+    *("annotation", "annotations", "labels", "lists", "masks", "meta", "metadata", "splits", "imagesets"),
+    *("segmentations", "thumbnails"),
+)
+_UNLABELLED = {"unlabeled", "unlabelled", "unknown", "pred", "predict", "prediction", "predictions", "extra"}
+_FILLERS = {"set", "data", "dataset", "image", "files", "list", "split", "stg", "v", "public", "private"}
+_FILLERS |= {"photos", "pictures", "new", "final", *IMAGE_FOLDERS, *ANNOTATION_FOLDERS}
+_GLUED = re.compile(rf"(?<![a-z])({'|'.join(SPLIT_OF)})(sets?|data|images|labels|list)(?![a-z])")
+
+# Words that, with a number or a letter, name a portion of a dataset: `fold_1`, `site_A`.
+FOLDS = "fold|kfold|cv|split|shard|chunk"
+PARTS = f"{FOLDS}|part|batch|site|set|subset|images|data"
+RECORDINGS = f"{PARTS}|clip|video|session|day|cam|camera|take"
+
+
+def words(name: str) -> list[str]:
+    """Split a name into lower-case words and numbers: `TrainImages2` gives train, images and 2."""
+    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    return re.findall(r"[^\W\d_]+|\d+", _GLUED.sub(r"\1 \2", spaced))
+
+
+def split_word(name: str) -> str:
+    """Return the word by which a name refers to a split, or "" if it has none or several."""
+    found = [word for word in words(name) if word in SPLIT_OF]
+    if [SPLIT_OF[word] for word in found] == ["train", "val"]:
+        return "trainval"
+    return found[0] if len(set(found)) == 1 else ""
+
+
+def split_of(name: str) -> str:
+    """Return "train", "val", "test" or "", for the split that a name refers to."""
+    return SPLIT_OF.get(split_word(name), "")
+
+
+def subject(name: str) -> str:
+    """Return what a name says besides a split: "car" for `car_train`, and "" for `Test Set 2`."""
+    return " ".join(w for w in words(name) if not (w in SPLIT_OF or w in _FILLERS or w.isdecimal()))
+
+
+def is_unlabelled(name: str) -> bool:
+    return not _UNLABELLED.isdisjoint(words(name))
+
+
+def are_numbered(names: Collection[str], kinds: str) -> bool:
+    """Return whether every name ends in one of the words `kinds` and a number or a letter."""
+    pattern = re.compile(rf"(.* )?({kinds}) (\d+|[a-z])|\d+ ({kinds})")
+    return bool(names) and all(pattern.fullmatch(" ".join(words(name))) for name in names)
+
+
+def is_generic(name: str) -> bool:
+    """Return whether a name says only that a folder holds images, annotations or a split."""
+    return not subject(name) and any(word.isalpha() and word[1:] for word in words(name))
+
+
+def are_portions(folders: Collection[str]) -> bool:
+    """Return whether folders are splits or parts. A `train` beside `bus`, or a `test_tube`, is a class."""
+    if are_numbered(folders, PARTS):
+        return True
+    if all(is_generic(name) or is_unlabelled(name) for name in folders) and any(map(is_generic, folders)):
+        return True
+    splits: dict[str, list[str]] = {}
+    for name in sorted(filter(split_of, folders)):
+        splits.setdefault(subject(name), []).append(name.lower())
+    twins = [names for names in splits.values() if len(names) > 1]
+    # These two are everyday words, so among several other classes they are classes too.
+    return bool(twins) and not (twins == [["test", "train"]] and len(folders) > 2)
+
+
+def order_classes(names: Collection[str]) -> list[str]:
+    """Sort class names. Whole numbers sort by value, so that a published class order means the same here."""
+    if all(map(str.isdecimal, names)):
+        return sorted(names, key=lambda name: (int(name), name))
+    return sorted(names)
+
+
+def require_distinct(names: Collection[str], source: object) -> None:
+    """Refuse classes such as `Cat` and `cat`. Single letters may differ in case, as in an alphabet."""
+    plain = {name: " ".join(name.casefold().split()) for name in names if len(name) > 1}
+    spellings = Counter(plain.values())
+    if alike := sorted((name for name in plain if spellings[plain[name]] > 1), key=plain.__getitem__):
+        raise UserError(
+            f"{source} has classes that differ only in letter case or spaces: "
+            f"{name_list(list(map(repr, alike)), 6)}. Spell them alike if they are one class, "
+            "and give them different names if they are not."
+        )

@@ -1,0 +1,436 @@
+"""Datasets as people publish them give the labels that were meant, or the settings that choose."""
+
+import csv
+import io
+import json
+import random
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from cpns.configs.errors import UserError
+from cpns.configs.schema import DataSettings
+from cpns.pipelines.datasets.image_folder import load_folder
+from cpns.pipelines.scenario import build_scenario, split_into_tasks
+
+AWKWARD = [
+    "<b>x</b>",
+    "=1+1",
+    "${x}",
+    '6"',
+    "6'",
+    "a_b%",
+    "NA",
+    "007",
+    "7",
+    "café",
+    "hot dog",
+    "a, b",
+    "null",
+]
+AWKWARD += ["train", "test_tube"]
+
+
+def put(root, name, content):
+    """Listing decodes nothing, so a file's text can say which image it is."""
+    (path := root / name).parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(str(content).encode())
+    return path
+
+
+def csv_text(rows, **dialect):
+    csv.writer(text := io.StringIO(), **dialect).writerows(rows)
+    return text.getvalue()
+
+
+def read(root, **settings):
+    dataset = load_folder(root, settings=DataSettings(**settings)) if settings else load_folder(root)
+    splits = {"train": dataset.train, "test": dataset.test}
+    return sorted(
+        (int(Path(path).read_text()), dataset.class_names[label], split if dataset.has_test_split else "")
+        for split, images in splits.items()
+        for path, label in zip(images.paths, images.labels, strict=True)
+    )
+
+
+def readings(root):
+    """Follow each setting that the refusal prints, as a shell would pass it."""
+    with pytest.raises(UserError) as refusal:
+        load_folder(root)
+    found = {}
+    for line in str(refusal.value).splitlines()[2:]:
+        (setting,) = shlex.split(line, comments=True)
+        key, value = setting.removeprefix("data.").split("=", 1)
+        is_root = key == "root"
+        found[Path(value).name] = read(Path(value)) if is_root else read(root, **{key: value})
+    return found
+
+
+def examples(names=("ant", "bee", "cat"), train=4, test=2):
+    pairs = [(name, split) for name in names for split in ["train"] * train + ["test"] * test]
+    return [(number, *pair) for number, pair in enumerate(pairs)]
+
+
+def unsplit(rows):
+    return [(number, name, "") for number, name, _ in rows]
+
+
+def place(root, rows, pattern, train="train", test="test"):
+    """Write the images, and return the rows with each one's path in place of its number."""
+    paths = [pattern.format(n=n, c=name, s=train if split == "train" else test) for n, name, split in rows]
+    for path, row in zip(paths, rows, strict=True):
+        put(root, path, row[0])
+    return [(path, *row[1:]) for path, row in zip(paths, rows, strict=True)]
+
+
+def of(rows, split):
+    return [row[:2] for row in rows if row[2] == split]
+
+
+def folders(pattern, *splits):
+    return lambda root, rows, rng: place(root, rows, pattern, *splits) and root
+
+
+def one_table(root, rows, rng):
+    header = [
+        rng.choice(names)
+        for names in (["path", "File Name", "bild"], ["label", "Breed", "种类"], ["split", "set"])
+    ]
+    suffix, delimiter = rng.choice([("csv", ","), ("CSV", ";"), ("tsv", "\t"), ("txt", ","), ("csv", "|")])
+    cut = rng.choice(
+        [
+            str,
+            lambda p: Path(p).name,
+            lambda p: Path(p).stem,
+            lambda p: p.replace("/", "\\"),
+            lambda p: f"/kaggle/input/{p}",
+        ]
+    )
+    cells = [header] * rng.randrange(2) + [
+        (cut(p), *rest) for p, *rest in place(root, rows, "my pics/{n}.jpg")
+    ]
+    order, quoting = rng.sample(range(3), 3), rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+    text = csv_text([[row[i] for i in order] for row in cells], delimiter=delimiter, quoting=quoting)
+    return rng.choice([root, put(root, f"labels.{suffix}", rng.choice(["", "\ufeff"]) + text)])
+
+
+def kaggle(root, rows, rng):
+    """Each split numbers its images from 0, and the ids have neither folder nor suffix."""
+    for split in ("train", "test"):
+        own = list(enumerate(of(rows, split)))
+        for index, (number, _) in own:
+            put(root, f"{split}_images/{index}.png", number)
+        put(root, f"{split}.csv", csv_text([("id", "species"), *((i, name) for i, (_, name) in own)]))
+    put(root, "sample_submission.csv", csv_text([("id", "species"), *((i, rows[i][1]) for i in range(4))]))
+    return rng.choice([root, root / "train.csv"])
+
+
+def pandas(root, rows, rng):
+    cells = [
+        (i, p, c, 200 + i % 3, i % 5, s == "test")
+        for i, (p, c, s) in enumerate(place(root, rows, "img/{n}.jpg"))
+    ]
+    return put(root, "frame.csv", csv_text([("", "x", "y", "width", "kfold", "is_valid"), *cells]))
+
+
+def roboflow(root, rows, rng):
+    names = sorted({name for _, name, _ in rows})
+    paths = place(root, rows, "{s}/{n}_jpg.rf.0a.jpg", test="valid")
+    for folder, split in (("train", "train"), ("valid", "test")):
+        cells = [(Path(p).name, *(int(c == name) for name in names)) for p, c in of(paths, split)]
+        put(root, f"{folder}/_classes.csv", csv_text([("filename", *names), *cells]))
+    put(root, "README.roboflow.txt", "This dataset was exported\n\nIt includes 18 images, in 3 classes.")
+    return rng.choice([root, root / "train/_classes.csv"])
+
+
+def hugging_face(root, rows, rng):
+    paths, kind = place(root, rows, "data/{s}/{n}.png"), rng.choice(["csv", "jsonl"])
+    for split in ("train", "test"):
+        cells = [(Path(p).name, c, f"photo {p}") for p, c in of(paths, split)]
+        header = ("file_name", "kind", "caption")
+        lines = "\n".join(json.dumps(dict(zip(header, row, strict=True))) for row in cells)
+        put(root, f"data/{split}/metadata.{kind}", lines if kind == "jsonl" else csv_text([header, *cells]))
+    return rng.choice([root, root / f"data/train/metadata.{kind}"])
+
+
+def caffe(root, rows, rng):
+    paths = place(root, rows, "images/{n}.jpg")
+    form, gap = rng.choice(["{}.txt", "sketch_{}.txt", "{}list.txt", "meta/{}.txt"]), rng.choice(" \t")
+    for split in ("train", "test"):
+        put(root, form.format(split), "".join(f"{p}{gap}{c}\r\n" for p, c in of(paths, split)))
+    put(root, form.format("val"), "")
+    return rng.choice([root, root / form.format("train")])
+
+
+def three_fields(root, rows, rng):
+    return put(root, "all.txt", "\n".join(map(" ".join, place(root, rows, "images/{n}.jpg"))))
+
+
+def json_list(root, rows, rng):
+    records = [{"image": p, "labels": [c], "subset": s} for p, c, s in place(root, rows, "{n}.jpg")]
+    return rng.choice([root, put(root, "labels.json", json.dumps(records, indent=1))])
+
+
+def one_table_for_split_folders(root, rows, rng):
+    paths = place(root, rows, "{s}/{n}.jpg")
+    return put(
+        root, "labels.csv", csv_text([("image", "class"), *((Path(p).name, c) for p, c, _ in paths)])
+    ).parent
+
+
+def lists_of_paths(root, rows, rng):
+    paths = place(root / "Images", rows, "{c}/{n}.jpg")
+    for split in ("train", "test"):
+        put(root, f"{split.title()}Images.txt", "\n".join(p for p, _ in of(paths, split)))
+    return root
+
+
+def labelled_test_folder(root, rows, rng):
+    place(root, [row for row in rows if row[2] == "train"], "Train/{c}/{n}.png")
+    paths = place(root, [row for row in rows if row[2] == "test"], "Test/{n}.png")
+    return put(root, "Test.csv", csv_text([("Path", "ClassId"), *of(paths, "test")])).parent
+
+
+TABLES = [one_table, kaggle, pandas, roboflow, hugging_face, caffe, three_fields, json_list]
+TABLES += [one_table_for_split_folders]
+LAYOUTS = {layout.__name__: layout for layout in (*TABLES, lists_of_paths, labelled_test_folder)} | {
+    "splits": folders("{s}/{c}/{n}.jpg"),
+    "capitals": folders("archive/{s}/{c}/{n}.JPG", "Training", "Testing"),
+    "doubled": folders("{s}/{s}/{c}/{n}.jpg", "seg_train", "seg_test"),
+    "images in splits": folders("{s}/images/{c}/{n}.jpg", "TrainSet", "ValSet"),
+    "splits in classes": folders("{c}/{s}/{n}.jpg"),
+    "folds in splits": folders("{s}/fold_{n}/{c}/{n}.jpg"),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_and_spelling_gives_the_same_images_and_labels(tmp_path, layout):
+    for seed in range(60 if layout == "one_table" else 12):
+        rng, write = random.Random(seed), LAYOUTS[layout]
+        rows = examples(rng.sample([name for name in AWKWARD if write in TABLES or "/" not in name], 3))
+        root = write(tmp_path / str(seed), rng.sample(rows, len(rows)), rng)
+        assert read(root) == rows, seed
+
+
+ROWS = examples()
+TRAINING = [row for row in ROWS if row[2] == "train"]
+
+
+def test_inches_and_feet_stay_two_classes_in_a_plain_list(tmp_path):
+    rows = examples(['6"', "6'", "6"])
+    put(tmp_path, "list.txt", "\n".join(f"{p} {c}" for p, c, _ in place(tmp_path, rows, "{n}.jpg")))
+    assert read(tmp_path / "list.txt") == unsplit(rows)
+
+
+@pytest.mark.parametrize(
+    "names", [("class 1", "class 2"), ("Boeing 737", "Airbus 320"), ("toy train", "steam train")]
+)
+def test_a_label_of_several_words_stays_whole(tmp_path, names):
+    put(
+        tmp_path, "list.txt", "\n".join(f"{p} {c}" for p, c, _ in place(tmp_path, examples(names), "{n}.jpg"))
+    )
+    assert read(tmp_path / "list.txt") == unsplit(examples(names))
+
+
+@pytest.mark.parametrize("test_table", ["", "image_id\n90.jpg\n91.jpg", "image_id,label\n90.jpg,0\n91.jpg,0"])
+def test_a_competitions_test_images_have_no_labels(tmp_path, test_table):
+    paths = place(tmp_path, ROWS, "train_images/{n}.jpg")
+    put(tmp_path, "train.csv", csv_text([("image_id", "label"), *((Path(p).name, c) for p, c, _ in paths)]))
+    place(tmp_path, [(90, "", ""), (91, "", "")], "test_images/{n}.jpg")
+    put(tmp_path, "test.csv", test_table)
+    assert read(tmp_path) == read(tmp_path / "train.csv") == unsplit(ROWS)
+
+
+@pytest.mark.parametrize("test", ["test/9.jpg", "test/unknown/9.jpg", "test1/test1/9.jpg", "pred/9.jpg"])
+def test_a_test_folder_without_labels_is_left_alone(tmp_path, test):
+    place(tmp_path, ROWS, "train/{c}/{n}.jpg")
+    put(tmp_path, test, 99)
+    assert read(tmp_path) == unsplit(ROWS)
+
+
+def test_a_list_beside_parts_gives_the_labels(tmp_path):
+    lines = [f"{put(tmp_path, f'part{n % 2}/{n}.jpg', n).relative_to(tmp_path)} {c}" for n, c, _ in ROWS]
+    put(tmp_path, "train.txt", "\n".join(lines))
+    assert read(tmp_path) == unsplit(ROWS)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["fold{p}/{c}", "Fold_{p}/images/{c}", "{c}/batch{p}", "{c}/images", "{c}/clip_{c}{p}", "{c}/site_{p}"],
+)
+def test_folds_and_recordings_are_no_classes(tmp_path, pattern):
+    for number, name, _ in ROWS:
+        put(tmp_path, f"{pattern.format(p=number % 2, c=name)}/{number}.jpg", number)
+    assert read(tmp_path) == unsplit(ROWS)
+
+
+def test_masks_and_other_text_files_are_not_learnt(tmp_path):
+    place(tmp_path, ROWS, "{c}/images/{n}.jpg")
+    place(tmp_path, ROWS, "{c}/masks/{n}.jpg")
+    put(tmp_path, "classes.txt", "0 ant\n1 bee\n2 cat")
+    put(tmp_path, "notes.txt", "Taken in May, by hand.\nSee 1.jpg first")
+    assert read(tmp_path) == unsplit(ROWS)
+
+
+def test_a_column_of_splits_or_folds_is_never_the_labels(tmp_path):
+    paths = place(tmp_path, ROWS, "{c}/{n}.jpg")
+    put(tmp_path, "l.csv", csv_text([("file", "usage", "fold"), *((p, s, len(s)) for p, _, s in paths)]))
+    assert read(tmp_path) == read(tmp_path / "l.csv") == ROWS
+    paths = place(tmp_path / "flat", ROWS, "{s}/{n}.jpg")
+    with pytest.raises(UserError, match="no labels"):
+        load_folder(put(tmp_path, "flat/l.txt", "\n".join(f"{p} {s}" for p, _, s in paths)))
+
+
+def test_splits_in_the_names_of_class_folders(tmp_path):
+    place(tmp_path, ROWS, "{c}_{s}/{n}.jpg")
+    assert read(tmp_path) == ROWS
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("bus", "car", "train"),
+        ("test_tube", "train"),
+        ("bus", "test", "train"),
+        ("0", "1"),
+        ("A", "a"),
+        ("known", "unknown"),
+        ("subject 1", "subject 2"),
+    ],
+)
+def test_real_classes_may_sound_like_splits(tmp_path, names):
+    place(tmp_path, examples(names), "{c}/{n}.jpg")
+    assert read(tmp_path) == unsplit(examples(names))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("car_train", "car_test"),
+        ("train", "test1"),
+        ("train", "val", "other"),
+        ("part0", "part1"),
+        ("images", "masks"),
+        ("site_A", "site_B"),
+        ("train", "unlabeled"),
+        ("TrainImages", "TestImages", "maps"),
+    ],
+)
+def test_splits_without_labels_are_refused(tmp_path, names):
+    place(tmp_path, examples(names), "{c}/{n}.jpg")
+    assert readings(tmp_path) == {"folders": unsplit(examples(names))}
+
+
+@pytest.mark.parametrize("sites", [("site_A", "site_B"), ("Boston", "Paris"), ("10253", "10254")])
+@pytest.mark.parametrize("above", ["", "{s}/"])
+def test_folders_with_the_same_subfolders_can_be_read_either_way(tmp_path, sites, above):
+    for number, name, split in ROWS:
+        put(tmp_path, f"{above.format(s=split)}{sites[number % 2]}/{name}/{number}.jpg", number)
+    rows = ROWS if above else unsplit(ROWS)
+    assert readings(tmp_path) == {"subfolders": rows, "folders": [(n, sites[n % 2], s) for n, _, s in rows]}
+
+
+def test_folds_with_splits_of_their_own_are_offered_one_by_one(tmp_path):
+    for fold in ("fold1", "fold2"):
+        place(tmp_path / fold, ROWS, "{s}/{c}/{n}.jpg")
+    assert readings(tmp_path) == {"fold1": ROWS, "fold2": ROWS}
+
+
+def test_two_columns_that_could_be_the_labels(tmp_path):
+    cells = [(p, c, "xy"[i % 2]) for i, (p, c, _) in enumerate(place(tmp_path, ROWS, "{n}.jpg"))]
+    put(tmp_path, "labels.csv", csv_text([("id", "breed", "owner's name"), *cells]))
+    by_owner = [(n, "xy"[n % 2], "") for n, _, _ in ROWS]
+    assert readings(tmp_path) == {"breed": unsplit(ROWS), "owner's name": by_owner}
+
+
+def test_two_columns_of_files_and_two_folders_of_images(tmp_path):
+    later = [(n + 100, c, s) for n, c, s in ROWS]
+    cells = zip(place(tmp_path / "a", ROWS, "{n}.jpg"), place(tmp_path / "a", later, "{n}.jpg"), strict=True)
+    put(tmp_path, "a/l.csv", csv_text([("left", "right", "label"), *((a[0], *b[:2]) for a, b in cells)]))
+    assert readings(tmp_path / "a") == {"left": unsplit(ROWS), "right": unsplit(later)}
+    for number, _, _ in ROWS:
+        put(tmp_path, f"b/small/{number}.jpg", number)
+        put(tmp_path, f"b/large/{number}.jpg", number + 100)
+    table = put(tmp_path, "b/l.csv", csv_text([("id", "label"), *(row[:2] for row in ROWS)]))
+    assert readings(table) == {"small": unsplit(ROWS), "large": unsplit(later)}
+
+
+def test_a_table_that_contradicts_the_folders_or_another_table(tmp_path):
+    paths = [path for path, _, _ in place(tmp_path, ROWS, "{c}/{n}.jpg")]
+    other = [(n, "xy"[n % 2], "") for n, _, _ in ROWS]
+    put(tmp_path, "a.csv", csv_text([("path", "label"), *((paths[n], c) for n, c, _ in other)]))
+    assert readings(tmp_path) == {"a.csv": other, "folders": unsplit(ROWS)}
+    put(tmp_path, "b.csv", csv_text([("path", "label"), *((paths[n], c) for n, c, _ in ROWS)]))
+    assert readings(tmp_path) == {"a.csv": other, "b.csv": unsplit(ROWS)}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "line"),
+    [
+        ("l.csv", 'path,label,note\n0.jpg,a,ok\n1.jpg,a,"blurry\n2.jpg,b,ok\n3.jpg,b,ok', 3),
+        ("l.csv", 'path,label,note\n0.jpg,a,ok\n1.jpg,a,"blurry\n2.jpg,b,ok\n3.jpg,b,6"\n', 3),
+        ("l.csv", "file,a,b\n0.jpg,1,0\n1.jpg,1,1\n2.jpg,0,1\n3.jpg,0,1", 3),
+        ("l.csv", "file,a,b\n0.jpg,1,0\n1.jpg,0,0\n2.jpg,0,1\n3.jpg,0,1", 3),
+        ("l.csv", "path,label\n0.jpg,a\n1.jpg,a\n2.jpg,b\n3.jpg,a b", 5),
+        ("l.csv", "id,label\n0,a\n1,a\n2,b\n3,b\n4,b", 6),
+        ("l.csv", "file,a,b\n" + "0.jpg,1,0\n1.jpg,0,1\n" * 5 + "2.jpg,#REF!,0", 12),
+        ("l.csv", "path,label\n0.jpg,a\0\n1.jpg,a\n2.jpg,b\n3.jpg,b", 2),
+        ("l.txt", "0.jpg 1\n1.jpg 1 5\n2.jpg 2\n3.jpg 2", 2),
+        ("l.txt", "0.jpg a\n1.jpg\n2.jpg b\n3.jpg b", 2),
+        ("l.jsonl", '{"file_name": "0.jpg", "label": ["a"]}\n{"file_name": "1.jpg", "label": ["a", "b"]}', 2),
+        ("l.jsonl", '{"file_name": "0.jpg", "label": "a"}\n\n{"file_name": "1.jpg", "label": b}', 3),
+    ],
+)
+def test_a_row_that_cannot_be_read_as_meant_is_named(tmp_path, name, text, line):
+    place(tmp_path, ROWS[:4], "{n}.jpg")
+    with pytest.raises(UserError, match=rf"{name}, line {line}\b"):
+        load_folder(put(tmp_path, name, text))
+
+
+def test_classes_that_differ_only_in_case_and_photos_in_icloud_are_refused(tmp_path):
+    place(tmp_path / "a", examples(["Cat", "cat", "dog"]), "{c}/{n}.jpg")
+    with pytest.raises(UserError, match="letter case or spaces: 'Cat', 'cat'"):
+        load_folder(tmp_path / "a")
+    place(tmp_path / "b", ROWS, "{c}/{n}.jpg")
+    put(tmp_path, "b/bee/.IMG_3.HEIC.icloud", "")
+    with pytest.raises(UserError, match=r"only in iCloud: \.IMG_3"):
+        load_folder(tmp_path / "b")
+
+
+def test_the_dataset_says_which_split_is_scored(tmp_path):
+    place(tmp_path, ROWS, "{s}/{c}/{n}.jpg")
+    assert load_folder(tmp_path).test_name == "test"
+    place(tmp_path, [(50, "ant", "test")], "valid/{c}/{n}.jpg")
+    assert load_folder(tmp_path).test_name == "val" and read(tmp_path) == [*TRAINING, (50, "ant", "test")]
+
+
+def test_copies_stay_on_one_side_of_our_split(tmp_path):
+    rows = examples(train=10, test=0)
+    for pattern in ("{c}/{n}.jpg", "{c}/{n} copy.jpg", "{c}/old/{n}.jpg"):
+        paths = place(tmp_path / "a", rows, pattern)
+    shutil.copy(tmp_path / "a" / paths[0][0], tmp_path / "a/bee/stray.jpg")
+    listed = [
+        (path.relative_to(tmp_path), path.parts[len(tmp_path.parts) + 1]) for path in tmp_path.rglob("*.jpg")
+    ]
+    for root in (tmp_path / "a", put(tmp_path, "l.csv", csv_text([("path", "label"), *listed]))):
+        dataset = load_folder(root)
+        learnt, scored = ([Path(path).read_text() for path in s.paths] for s in (dataset.train, dataset.test))
+        assert not set(learnt) & set(scored) and (len(learnt), len(scored)) == (73, 18)
+
+
+def test_copies_stay_on_one_side_of_a_validation_split(tmp_path):
+    for pattern in ("{s}/{c}/{n}.jpg", "{s}/{c}/{n} copy.jpg"):
+        place(tmp_path, examples(train=10), pattern)
+    scenario = build_scenario(load_folder(tmp_path), [0, 1, 2], split_into_tasks(3, None, 3), validation=0.2)
+    learnt, scored = ({Path(path).read_text() for path in s.paths} for s in scenario.splits.values())
+    assert not learnt & scored and (len(learnt), len(scored)) == (24, 6)
+
+
+def test_a_test_image_that_is_a_training_image_is_not_scored(tmp_path):
+    place(tmp_path, ROWS, "{s}/{c}/{n}.jpg")
+    put(tmp_path, "test/ant/again.jpg", 0)
+    put(tmp_path, "test/bee/mislabelled.jpg", 1)
+    assert read(tmp_path) == ROWS
+    assert len(read(tmp_path, layout="legacy")) == len(ROWS) + 2
