@@ -87,9 +87,7 @@ def _file_column(file: Path, rows: list[Row], finder: ImageFinder, chosen: str |
         number = int(chosen) - 1 if chosen.isdecimal() and 0 < int(chosen) <= len(columns) else None
         return number if number is not None else next(named, None)
     with_suffix = [sum(map(is_image, set(cells))) for cells in columns]
-    counts = [
-        finder.count_written(cells) if count else 0 for cells, count in zip(columns, with_suffix, strict=True)
-    ]
+    counts = [finder.count_written(cells) for cells in columns]
     if not any(counts):
         counts = [finder.count_found(cells)[0] for cells in columns]
         if 2 * max(counts, default=0) < len(sample) - 1:  # numbers in any text can match a few files

@@ -88,18 +88,18 @@ class TableReader:
         if not (any(table.splits) or self.is_legacy):
             entries = _split_by_folder(entries)
         if with_tests and not any(entry.split in TEST_NAMES for entry in entries):
-            for other in self._test_tables(file):
+            for other in self._test_tables(file, table.has_header):
                 if tests := self._test_entries(other, table, column):
                     entries = [entry._replace(split="train") for entry in entries] + tests
                     break
         _check_files(entries)
         return entries
 
-    def _test_tables(self, file: Path) -> list[Path]:
+    def _test_tables(self, file: Path, has_header: bool) -> list[Path]:
         """Return the test tables that go with a training table, the preferred first."""
         if self.is_legacy:
             beside = [file.with_stem(name) for name in TEST_NAMES if file.name == "train.txt"]
-            return [path for path in beside if path.is_file()]
+            return [] if has_header else [path for path in beside if path.is_file()][:1]
         if split_word(file.stem) in TEST_NAMES:
             return []
         nearby = _tables_in(file.parent)
