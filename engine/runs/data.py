@@ -20,7 +20,7 @@ from cpns.engine.runtime.ranks import Ranks
 from cpns.pipelines.augment.policy import make_conversion, make_policy
 from cpns.pipelines.datasets.base import load_dataset
 from cpns.pipelines.datasets.custom import load_custom
-from cpns.pipelines.index import Dataset
+from cpns.pipelines.index import Dataset, name_list
 from cpns.pipelines.loaders.base import Loader
 from cpns.pipelines.loaders.choice import open_loader
 from cpns.pipelines.sampler import MIN_IMAGES_PER_RANK
@@ -34,8 +34,13 @@ def make_scenario(config: Config, ranks: Ranks | None = None, is_new: bool = Fal
     root = dataset_root(data.dataset, data.root)
     load, ranks = partial(load_dataset, data.dataset, root, data), ranks or Ranks(torch.device("cpu"))
     if data._target_:
-        load = partial(load_custom, root.expanduser().absolute(), data._target_, data.options)
+        load = partial(load_custom, root.absolute(), data._target_, data.options, data.layout == "legacy")
     dataset = load_on_ranks(load, root, ranks)
+    if is_new and dataset.missing:  # a run that has begun may have lost files that it could not read
+        raise UserError(
+            f"{root} lists {len(dataset.missing):,} images that it lacks: {name_list(dataset.missing)}. "
+            "Unpack the dataset again, or take them out of its lists."
+        )
     is_partial = _is_partial_benchmark(data.dataset, dataset, root, is_new)
     order = class_order(dataset.class_names, split.order, split.order_seed, split.classes)
     tasks = split_into_tasks(len(order), split.base, split.increment)[: split.max_tasks]
