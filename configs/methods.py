@@ -195,6 +195,7 @@ class Entry(NamedTuple):
     defaults: Mapping[str, Any] = {}  # the shared settings that choosing it changes
     ignores: Mapping[str, str] = {}  # the shared settings that have no effect on it, and why
     reconstructed: bool = False  # built without its paper's code or full description, which results then say
+    weights: str = "random"  # what its published presets start from: "random" or "pretrained"
 
 
 _STRONG = {"augment": {"strong": True}}
@@ -216,10 +217,10 @@ METHODS = {
     "lucir": Entry("lucir.Lucir", LucirSettings, plugins=("cafeboost", "cscct", "cwd", "geodl")),
     "lwf": Entry("distilling.Lwf", LwfSettings, ignores=_NO_MEMORY),
     "lwf_replay": Entry("distilling.LwfReplay", LwfReplaySettings),
-    "ncm": Entry("closed_form.ClassMeans", ClosedFormSettings, ignores=_FROZEN),
-    "ranpac": Entry("closed_form.RanPac", RanPacSettings, ignores=_FROZEN),
-    "ridge": Entry("closed_form.RidgeRegression", RidgeSettings, ignores=_FROZEN),
-    "simplecil": Entry("closed_form.SimpleCil", SimpleCilSettings, ignores=_FROZEN),
+    "ncm": Entry("closed_form.ClassMeans", ClosedFormSettings, ignores=_FROZEN, weights="pretrained"),
+    "ranpac": Entry("closed_form.RanPac", RanPacSettings, ignores=_FROZEN, weights="pretrained"),
+    "ridge": Entry("closed_form.RidgeRegression", RidgeSettings, ignores=_FROZEN, weights="pretrained"),
+    "simplecil": Entry("closed_form.SimpleCil", SimpleCilSettings, ignores=_FROZEN, weights="pretrained"),
     "tagfex": Entry("tagfex.TagFex", TagFexSettings, plugins=("cpns",), defaults=_STRONG),
     "tagfex_p": Entry(
         "tagfex_p.PrunedTagFex", PrunedTagFexSettings, plugins=("cpns",), defaults=_STRONG, reconstructed=True
