@@ -27,6 +27,7 @@ class Entry(NamedTuple):
     stem: str = "standard"
     exemplars: int = 2000
     splits: tuple[str, ...] = ()  # published ones, in configs/split/. With any, it gets presets
+    weights: tuple[str, ...] = ("random", "pretrained")  # it has presets for methods that start from these
     official: Size | None = None  # of a benchmark, so that no other data is reported under its name
     reads_files: bool = True
 
@@ -44,10 +45,10 @@ DATASETS = {
             std=[0.2675, 0.2565, 0.2761],
         ),
         stem="small",
-        splits=("10-10", "50-10", "50-5", "50-2"),
+        splits=("10-10", "50-10", "50-5", "50-2", "5-5"),
         official=Size(100, 50_000, 10_000),
     ),
-    "cub200": Entry("cub.load_cub200", splits=("100-20",), official=Size(200, 5_994, 5_794)),
+    "cub200": Entry("cub.load_cub200", splits=("100-20", "20-20", "10-10"), official=Size(200, 5_994, 5_794)),
     "custom": Entry(None),  # read by the class that `data._target_` names
     "digits": Entry(
         "digits.load_digits",
@@ -69,13 +70,27 @@ DATASETS = {
     "imagenet100": Entry(
         "imagenet.load_imagenet100",
         splits=("10-10", "50-10", "50-5", "50-2"),
+        weights=("random",),  # the usual pretrained backbones have learnt these very classes
         official=Size(100, None, 5_000),
     ),
     "imagenet1k": Entry(
         "imagenet.load_imagenet",
         exemplars=20_000,
         splits=("100-100", "500-100", "500-50", "500-20"),
+        weights=("random",),
         official=Size(1000, 1_281_167, 50_000),
+    ),
+    "imagenet_a": Entry(
+        "imagenet_shifted.load_imagenet_a",
+        splits=("20-20", "10-10", "100-20"),
+        weights=("pretrained",),
+        official=Size(200, 5_981, 1_519),
+    ),
+    "imagenet_r": Entry(
+        "imagenet_shifted.load_imagenet_r",
+        splits=("20-20", "10-10", "5-5", "100-20"),
+        weights=("pretrained",),
+        official=Size(200, 24_000, 6_000),
     ),
 }
 BENCHMARKS = [name for name, entry in DATASETS.items() if entry.splits]

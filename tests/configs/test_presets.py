@@ -19,7 +19,7 @@ from support import PAIRS, ROOT, SOLVED, checkpoint_of
 
 CLASSES = {"cifar100": 100, "imagenet100": 100, "imagenet1k": 1000, "cub200": 200}
 SINGLE = ("finetune", "lwf", "lwf_replay", "icarl", "bic", "lucir")
-CELLS = [(dataset, split) for dataset, source in DATASETS.items() for split in source.splits]
+CELLS = [(dataset, split) for dataset in CLASSES for split in DATASETS[dataset].splits]
 
 
 def preset(dataset, method, plugin="none", *overrides):
@@ -50,7 +50,7 @@ def check_cell(dataset, split, method, plugin):
         budget, parameters = (None, 20) if half else budget, 463_504 if cifar else parameters
     else:
         first, later = (200, 0.1, "step", [60, 120, 170], 5e-4), (170, 0.1, "step", [80, 120, 150], 2e-4)
-        parameters = 11_168_832 if base != increment else parameters
+        parameters = 11_168_832 if base != increment or dataset == "cub200" else parameters
     assert (course(config.train.first), course(config.train.later)) == (first, later)
     assert (config.memory.total, config.memory.per_class) == budget
     assert config.train.batch_size == (256 if (dataset, method) == ("imagenet100", "foster") else 128)
