@@ -16,7 +16,7 @@ from cpns.pipelines.datasets.folders import (
     pack_groups,
     refuse_unknown_classes,
 )
-from cpns.pipelines.datasets.layout import Portion, find_portions, find_splits
+from cpns.pipelines.datasets.layout import Portion, find_portions, find_splits, numbered_alike
 from cpns.pipelines.datasets.names import split_of, split_word
 from cpns.pipelines.index import Dataset, PackedPaths, name_list, nfc
 
@@ -79,7 +79,9 @@ def find_class_tree(root: Path, layout: str, skip_empty: bool = False) -> ClassT
     """Find the classes and the splits in `root`, or raise a UserError that says what is there instead."""
     train, test = find_splits(root, layout)
     splits = {train: "train", test: split_word(test.relative_to(root).parts[0])} if test else {train: ""}
-    portions, is_plain = [], True
+    if test and layout != "legacy" and train.parent == root:
+        splits = {root / name: "train" for name in numbered_alike(root, train.name)} | splits
+    portions, is_plain = [], len(splits) <= 2
     for folder, split in splits.items():
         # A test split may hold only some of the classes, so its own folders say little.
         found = None if folder != train and is_plain else find_portions(folder, layout)

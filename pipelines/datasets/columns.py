@@ -98,7 +98,7 @@ def _file_column(file: Path, rows: list[Row], finder: ImageFinder, chosen: str |
         return next(iter(places), None)
     header = _cut_header(rows, places[0], finder)[0]
     names = {place: header[place] if place < len(header) else str(place + 1) for place in places}
-    for pattern in ("path", _FILE_NAMES):
+    for pattern in (".+", "path", _FILE_NAMES):  # pandas gives its row numbers no name
         places = [p for p in places if names[p] and re.fullmatch(pattern, _plain(names[p]))] or places
     stems = {tuple(Path(cell).stem for cell in columns[place][1:]) for place in places}
     if len(stems) == 1:  # as with a file's name and its path

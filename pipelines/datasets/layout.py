@@ -1,6 +1,7 @@
 """Telling which of a user's folders are classes, and which are wrappers, splits, folds or sites."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import product
@@ -32,6 +33,7 @@ from cpns.pipelines.index import name_list, nfc
 from cpns.pipelines.reading import thread_map
 
 log = logging.getLogger("cpns")
+Level = dict[str, list[Path]]  # the folders at one depth, by the top folder that they lie in
 
 
 class Portion(NamedTuple):
@@ -119,10 +121,15 @@ def find_splits(root: Path, layout: str) -> tuple[Path, Path | None]:
         if (
             tested and tested <= learnt and (is_nested or layout == "legacy") and not loose_images(pair[0])
         ) or (is_nested and is_pair and not _has_no_labels(pair[1])):
-            if unused := [name for name in folders if name not in (train, test)]:
+            if unused := [name for name in folders if name not in (*numbered_alike(root, train), test)]:
                 log.info("Using %s and %s in %s, and not %s.", train, test, root, name_list(unused))
             return pair
     return _lone_training_split(root, folders, trains, layout) or root, None
+
+
+def numbered_alike(root: Path, train: str) -> list[str]:
+    """Return the folders in `root` that are named as `train` is, but for a number: `train1` and `train2`."""
+    return [name for name in subfolders(root) if re.sub(r"\d+", "0", name) == re.sub(r"\d+", "0", train)]
 
 
 def _lone_training_split(root: Path, folders: list[str], trains: list[str], layout: str) -> Path | None:
@@ -160,30 +167,28 @@ def _classes_are(names: list[str]) -> str:
 def find_portions(root: Path, layout: str) -> list[Portion] | None:
     """Return the labelled folders below `root`, or None if its own folders are simply the classes."""
     folders = class_folders(root)
-    if layout == "subfolders":
-        return _by_subfolder(root, folders)
-    if layout != "auto" or len(folders) < 2:
+    if layout not in ("auto", "subfolders") or (layout == "auto" and len(folders) < 2):
         return None
-    listed = thread_map(lambda name: subfolders(_unwrapped(root / name)), folders)
-    inner = dict(zip(folders, listed, strict=True))
-    shared = Counter(name.casefold() for names in inner.values() for name in names)
-    as_folders = {"data.layout=folders": _classes_are(folders)}
+    levels = _levels_below(root, folders)
+    recurring = next(filter(_recurs, levels), None)
+    inner = {top: [path.name for path in paths] for top, paths in levels[0].items()}
+    if layout == "subfolders":
+        return _by_subfolder(recurring or levels[0], root)
     if portions := _splits_inside(root, inner) or _splits_in_names(root, inner):
         return portions
-    below = sorted({name for names in inner.values() for name in names})
-    are_no_classes = are_portions(folders)
+    level, are_no_classes = recurring or levels[0], are_portions(folders)
+    below = sorted({path.name for paths in level.values() for path in paths})
+    as_folders = {"data.layout=folders": _classes_are(folders)}
     if len(below) > 1 and not all(loose_images(root / name) for name in folders):
         if are_numbered(folders, FOLDS):
-            return _by_subfolder(root, folders)
-        if all(map(is_generic, below)) and not are_no_classes:
-            return _without_masks(root, inner)
-        sharing = sum(any(shared[name.casefold()] > 1 for name in names) for names in inner.values())
-        if are_no_classes or (2 * sharing >= len(folders) and not are_numbered(below, RECORDINGS)):
+            return _by_subfolder(level, root)
+        if are_no_classes or recurring:
             raise Ambiguous(
                 f"{root} has the folders {name_list(folders)}, with the subfolders {name_list(below)}. "
                 "Either could be the classes.",
                 {"data.layout=subfolders": _classes_are(below)} | as_folders,
             )
+        return _without_masks(root, inner)
     if are_no_classes:
         raise Ambiguous(
             f"The folders in {root} ({name_list(folders)}) look like splits or parts of a dataset, and no "
@@ -193,12 +198,35 @@ def find_portions(root: Path, layout: str) -> list[Portion] | None:
     return None
 
 
-def _by_subfolder(root: Path, folders: list[str]) -> list[Portion]:
+def _levels_below(root: Path, folders: list[str]) -> tuple[Level, Level]:
+    """Return the folders one and two levels below each of `folders`."""
+
+    def below(top: str) -> tuple[list[Path], list[Path]]:
+        folder = _unwrapped(root / top)
+        first = [folder / name for name in subfolders(folder)]
+        return first, [path / name for path in first for name in subfolders(path)]
+
+    found = dict(zip(folders, thread_map(below, folders), strict=True))
+    return {top: pair[0] for top, pair in found.items()}, {top: pair[1] for top, pair in found.items()}
+
+
+def _recurs(level: Level) -> bool:
+    """Return whether the same names recur below most folders, as classes do below sites."""
+    names = [{path.name.casefold() for path in paths} for paths in level.values()]
+    uses = Counter(name for own in names for name in own)
+    if len(uses) < 2 or all(map(is_generic, uses)) or are_numbered(uses, RECORDINGS):
+        return False
+    return 2 * sum(any(uses[name] > 1 for name in own) for own in names) >= len(names)
+
+
+def _by_subfolder(level: Level, root: Path) -> list[Portion]:
+    """Make classes of a level's folders. Those below a folder `test` or `val` are the test split."""
     portions = []
-    for folder in (_unwrapped(root / name) for name in folders):
-        if loose := loose_images(folder):
-            raise UserError(f"{folder} holds images outside any class folder: {name_list(loose)}.")
-        portions += [Portion(folder / name, nfc(name), "") for name in class_folders(folder)]
+    for top, paths in level.items():
+        for folder in {_unwrapped(root / top), *(path.parent for path in paths)}:
+            if loose := loose_images(folder):
+                raise UserError(f"{folder} holds images outside any class folder: {name_list(loose)}.")
+        portions += [Portion(path, nfc(path.name), "" if subject(top) else split_word(top)) for path in paths]
     return portions
 
 

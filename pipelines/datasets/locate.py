@@ -34,7 +34,8 @@ class ImageFinder:
         found = defaultdict(list)
         for path in image_files(self.top):
             name = nfc(posixpath.basename(path))
-            for key in (name, posixpath.splitext(name)[0]):
+            stem = posixpath.splitext(name)[0]
+            for key in (name, stem, *([f"/{stem.lstrip('0')}"] if stem.isdecimal() else [])):
                 found[key].append(path)
         return found
 
@@ -42,7 +43,8 @@ class ImageFinder:
         """Map the images whose path ends in `cell`, less its first folders, to the folder before that end."""
         *folders, name = nfc(posixpath.normpath(cell)).split("/")
         folders, found = folders[skipped:], {}
-        for path in self._by_name.get(name, ()):
+        # A spreadsheet drops the zeros that lead a number.
+        for path in self._by_name.get(name) or self._by_name.get(f"/{name.lstrip('0')}" if name else "", ()):
             above = path.split("/")[:-1]
             start = len(above) - len(folders)
             if start >= 0 and list(map(nfc, above[start:])) == folders:

@@ -70,16 +70,12 @@ def is_generic(name: str) -> bool:
 
 def are_portions(folders: Collection[str]) -> bool:
     """Return whether folders are splits or parts. A `train` beside `bus`, or a `test_tube`, is a class."""
-    if are_numbered(folders, PARTS):
+    numbered = [name for name in folders if are_numbered([name], PARTS)]
+    others = [name for name in folders if name not in numbered and not is_generic(name)]
+    if len(others) < len(folders) and all(map(is_unlabelled, others)):
         return True
-    if all(is_generic(name) or is_unlabelled(name) for name in folders) and any(map(is_generic, folders)):
-        return True
-    splits: dict[str, list[str]] = {}
-    for name in sorted(filter(split_of, folders)):
-        splits.setdefault(subject(name), []).append(name.lower())
-    twins = [names for names in splits.values() if len(names) > 1]
-    # These two are everyday words, so among several other classes they are classes too.
-    return bool(twins) and not (twins == [["test", "train"]] and len(folders) > 2)
+    subjects = Counter(subject(name) for name in folders if split_of(name))
+    return max(subjects.values(), default=0) > 1 or sum(are_numbered([name], FOLDS) for name in numbered) > 1
 
 
 def order_classes(names: Collection[str]) -> list[str]:

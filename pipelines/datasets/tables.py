@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from cpns.configs.errors import UserError
 from cpns.pipelines.datasets.label_files import read_lines, read_text
-from cpns.pipelines.datasets.names import SPLIT_OF
+from cpns.pipelines.datasets.names import SPLIT_OF, split_of
 from cpns.pipelines.decode import IMAGE_SUFFIXES
 
 _SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
@@ -45,7 +45,7 @@ def read_rows(file: Path, legacy: bool = False) -> list[Row]:
     for number, line in read_lines(file):
         match = next(filter(None, (pattern.fullmatch(line) for pattern in _LINES)))
         rows.append(Row(number, [_unquoted(cell) for cell in match.groups() if cell]))
-    return rows if legacy else _split_fields(rows)
+    return rows if legacy else _split_fields(rows, split_of(file.stem))
 
 
 def _reader(text: str, separator: str, strict: bool) -> Any:
@@ -90,30 +90,30 @@ def _unquoted(cell: str) -> str:
     return cell[1:-1] if is_quoted else cell
 
 
-def _split_fields(rows: list[Row]) -> list[Row]:
-    """Cut the text after each path into further cells, where its words are a split or numbers."""
+def _split_fields(rows: list[Row], own_split: str) -> list[Row]:
+    """Cut the text after each path into further cells, unless it is one label of several words."""
     if not rows or any(len(row.cells) != 2 for row in rows):
         return rows
     fields = [row.cells[1].split() for row in rows]
     body = fields[1:] or fields  # the first line may be a header
+    if min(map(len, fields)) == 1:
+        return rows
     for place in (-1, 0):
         splits = {SPLIT_OF.get(words[place].lower()) for words in body}
-        if min(map(len, fields)) > 1 and None not in splits and len(splits) > 1:
+        if None not in splits and (len(splits) > 1 or splits == {own_split}):
             taken = [words.pop(place) for words in fields]
             cut = [Row(r.line, [r.cells[0], " ".join(words)]) for r, words in zip(rows, fields, strict=True)]
-            return [Row(r.line, [*r.cells, word]) for r, word in zip(_split_fields(cut), taken, strict=True)]
-    if len(set(map(len, fields))) > 1 or len(fields[0]) == 1:
+            return [Row(r.line, [*r.cells, w]) for r, w in zip(_split_fields(cut, ""), taken, strict=True)]
+    if len(set(map(len, fields))) > 1:
         return rows
     columns = [set(column) for column in zip(*body, strict=True)]
-    has_numbers = any(all(map(_NUMBER.fullmatch, column)) for column in columns)
-    # `class 1` and `Boeing 737` are names: a word is constant, or the number follows from the first word.
-    is_name = not all(map(_NUMBER.fullmatch, columns[0])) and (
-        len(columns[0]) in (1, len(set(map(tuple, body))))
-    )
-    if not has_numbers or is_name:
+    if all(map(_NUMBER.fullmatch, columns[0])):
+        return [Row(row.line, [row.cells[0], *words]) for row, words in zip(rows, fields, strict=True)]
+    # In `class 1` and `Boeing 737`, one word tells the label. In `cat Oslo` the words vary on their own.
+    has_fractions = any(all("." in word and _NUMBER.fullmatch(word) for word in own) for own in columns)
+    if max(map(len, columns)) == len(set(map(tuple, body))) and not has_fractions:
         return rows
-    joined = [[] if all(map(_NUMBER.fullmatch, columns[0])) else [row.cells[1]] for row in rows]
-    return [Row(r.line, [r.cells[0], *f, *j]) for r, f, j in zip(rows, fields, joined, strict=True)]
+    return [Row(r.line, [r.cells[0], *words, r.cells[1]]) for r, words in zip(rows, fields, strict=True)]
 
 
 def _json_rows(file: Path, text: str) -> list[Row]:

@@ -58,7 +58,8 @@ def test_a_folders_images_come_with_their_class_names_and_without_junk(name, tmp
     junk = [".DS_Store", "Thumbs.db", "._x.jpg", "notes.txt", "__MACOSX/x.jpg", ".ipynb_checkpoints/x.jpg"]
     for place in ("train/10", "train/2", "train/aardvark", "train/zebra", "val/2", "val/zebra"):
         (tmp_path / place).mkdir(parents=True)
-        Image.new("L", (16, 16), greys[Path(place).name]).save(tmp_path / place / "a b.PNG")
+        mode = "L" if place.startswith("train") else "RGB"  # a copy of a training file would be left out
+        Image.new("L", (16, 16), greys[Path(place).name]).convert(mode).save(tmp_path / place / "a b.PNG")
     for place, file in itertools.product(("", "train", "train/2", "val"), junk):
         (tmp_path / place / file).parent.mkdir(exist_ok=True)
         (tmp_path / place / file).write_text("junk")

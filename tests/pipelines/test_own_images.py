@@ -98,7 +98,7 @@ def test_a_given_test_split_is_used(train, beside, scored, tmp_path):
     ("files", "names"),
     [
         (["train/1.jpg"], ["train"]),
-        (["bus/1.jpg", "test/1.jpg", "train/1.jpg"], ["bus", "test", "train"]),
+        (["bus/1.jpg", "test tube/1.jpg", "train/1.jpg"], ["bus", "test tube", "train"]),
         (["bus/1.jpg", "train/1.jpg", "train/steam/1.jpg"], ["bus", "train"]),
     ],
 )

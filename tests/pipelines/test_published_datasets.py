@@ -283,6 +283,32 @@ def test_a_column_of_splits_or_folds_is_never_the_labels(tmp_path):
         load_folder(put(tmp_path, "flat/l.txt", "\n".join(f"{p} {s}" for p, _, s in paths)))
 
 
+def test_training_images_in_several_folders(tmp_path):
+    for number, name, split in ROWS:
+        put(tmp_path, f"a/{split}{number % 2 if split == 'train' else ''}/{name}/{number}.jpg", number)
+        put(tmp_path, f"b/{f'fold{number % 2}' if split == 'train' else split}/{name}/{number}.jpg", number)
+        put(tmp_path, f"c/{['Oslo/north', 'Rome/east'][number % 2]}/{name}/{number}.jpg", number)
+    assert read(tmp_path / "a") == readings(tmp_path / "b")["subfolders"] == ROWS
+    assert readings(tmp_path / "c")["subfolders"] == unsplit(ROWS)
+
+
+def test_ids_that_lost_their_zeros_beside_the_row_numbers_of_pandas(tmp_path):
+    place(tmp_path, ROWS, "images/{n:05}.jpg")
+    cells = [(row, number, name) for row, (number, name, _) in enumerate(ROWS[::-1])]
+    put(tmp_path, "labels.csv", csv_text([("", "pic", "y"), *cells]))
+    assert read(tmp_path) == unsplit(ROWS)
+
+
+def test_further_words_in_a_plain_list_are_not_taken_into_the_label(tmp_path):
+    paths = place(tmp_path, ROWS, "{n}.jpg")
+    for split in ("train", "test"):
+        put(tmp_path, f"{split}.txt", "\n".join(f"{p} {c} {split}" for p, c in of(paths, split)))
+    assert read(tmp_path) == ROWS
+    lines = (f"{p} {c} {['Oslo', 'Rome'][n % 2]}" for n, (p, c, _) in enumerate(paths))
+    found = readings(put(tmp_path, "sites.txt", "\n".join(lines)))
+    assert found["2"] == unsplit(ROWS) and found["4"][0] == (0, "ant Oslo", "")
+
+
 def test_splits_in_the_names_of_class_folders(tmp_path):
     place(tmp_path, ROWS, "{c}_{s}/{n}.jpg")
     assert read(tmp_path) == ROWS
@@ -293,7 +319,6 @@ def test_splits_in_the_names_of_class_folders(tmp_path):
     [
         ("bus", "car", "train"),
         ("test_tube", "train"),
-        ("bus", "test", "train"),
         ("0", "1"),
         ("A", "a"),
         ("known", "unknown"),
@@ -312,6 +337,8 @@ def test_real_classes_may_sound_like_splits(tmp_path, names):
         ("train", "test1"),
         ("train", "val", "other"),
         ("part0", "part1"),
+        ("train", "test", "sample"),
+        ("fold1", "fold2", "test"),
         ("images", "masks"),
         ("site_A", "site_B"),
         ("train", "unlabeled"),
