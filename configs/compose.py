@@ -1,7 +1,8 @@
 """Composes a command line with Hydra, and checks the result."""
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,20 +12,23 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from cpns.configs import presets
+from cpns.configs.chosen import OwnFiles, chosen_keys, own_files, without_values
 from cpns.configs.datasets import BENCHMARKS, DATASETS, LIST_SUFFIXES
+from cpns.configs.epochs import follow_epochs
 from cpns.configs.errors import UserError, did_you_mean
+from cpns.configs.fields import flatten
 from cpns.configs.identity import ANY_NUMBER
-from cpns.configs.methods import check_pair, default_settings
-from cpns.configs.overrides import compose, explain, quoted, split_overrides, to_hydra
+from cpns.configs.methods import METHODS, check_pair, default_settings
+from cpns.configs.overrides import GROUPS, as_plain_text, compose, explain, quoted, split_overrides, to_hydra
 from cpns.configs.schema import TIMM_PREFIX, Config
 from cpns.configs.unused import warn_of_unused
 
 
 def load_config(overrides: Sequence[str], config_dir: Path | None = None) -> Config:
     """Return the checked settings of a command. `config_dir` holds the user's presets, in `exp/`."""
-    if "exp" not in (given := split_overrides(overrides)):
+    if "exp" not in split_overrides(overrides):
         raise UserError(f"Name a preset, as in `cpns train +exp=demo`. {_list_presets()}")
-    return finish(_compose(overrides, config_dir), given)
+    return finish(_compose(overrides, config_dir), overrides, config_dir)
 
 
 def _compose(overrides: Sequence[str], config_dir: Path | None) -> DictConfig:
@@ -67,12 +71,10 @@ def hydra_arguments(overrides: Sequence[str], config_dir: Path | None) -> list[s
     return arguments
 
 
-def finish(tree: DictConfig, given: dict[str, str]) -> Config:
-    """Check what Hydra has composed from the settings `given`, and fill in what follows from them."""
-    try:
-        values = cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True))
-    except OmegaConfBaseException as error:
-        raise explain(error, given) from error
+def finish(tree: DictConfig, overrides: Sequence[str], config_dir: Path | None) -> Config:
+    """Check what Hydra has composed from a command, and fill in what follows from it."""
+    given = split_overrides(overrides)
+    values = as_plain_text(_resolved(tree, given))  # `to_config` would interpolate a second time
     data, model = values["data"], values["model"]
     if data["_target_"] and "data.dataset" not in given:
         data["dataset"] = "custom"
@@ -81,6 +83,11 @@ def finish(tree: DictConfig, given: dict[str, str]) -> Config:
     if model["_target_"] and "model.backbone" not in given:
         model["backbone"] = "custom"
     config = to_config(values, given)
+    files = own_files(given, config_dir)
+    chosen = chosen_keys(given, files)
+    changes_epochs = any(key.endswith(".epochs") for key in chosen)
+    follow_epochs(config, _our_values(given, files) if changes_epochs else {}, chosen)
+    _fit_to_images_and_backbone(config, chosen)
     if config.data.dataset == "folder" and config.data.root is None:
         raise UserError("Name the folder of your images with data.root=DIR.")
     if "split" in given and given["split"] not in _splits_of(config.data.dataset):
@@ -91,12 +98,40 @@ def finish(tree: DictConfig, given: dict[str, str]) -> Config:
         config.run.dir = _default_folder(config, given["exp"])
     if config.data.dataset == "folder":  # where the run would be taken for a class
         require_outside(config.run.dir, str(config.data.root), "run.dir")
-    if config.model.backbone.startswith(TIMM_PREFIX) and config.model.pretrained:
-        for name in ("mean", "std"):  # a dataset's default gives way to what the backbone was trained with
-            defaults = [getattr(dataset.augment, name) for dataset in DATASETS.values()]
-            if f"augment.{name}" not in given and getattr(config.augment, name) in defaults:
-                setattr(config.augment, name, None)
     return config
+
+
+def _resolved(tree: DictConfig, given: dict[str, str]) -> dict[str, Any]:
+    try:
+        return cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True))
+    except OmegaConfBaseException as error:
+        raise explain(error, given) from error
+
+
+def _our_values(given: dict[str, str], files: OwnFiles) -> dict[str, Any]:
+    """Return, by dotted name, what the command's presets and groups give before the user changes a value."""
+    groups = [f"{group}={given[group]}" for group in GROUPS if group in given]
+    with without_values(files) as config_dir:
+        return flatten(_resolved(_compose(groups, config_dir), given))
+
+
+def _fit_to_images_and_backbone(config: Config, chosen: Collection[str]) -> None:
+    """Replace the defaults that suit only a benchmark, or only a network that is trained from scratch."""
+    if config.data.is_user_data and "augment.flip" not in chosen:
+        config.augment.flip = False  # a mirrored arrow, letter or X-ray can be another class
+    has_weights = config.model.backbone.startswith(TIMM_PREFIX) and config.model.pretrained
+    needs_weights = config.method.name in METHODS and METHODS[config.method.name].weights == "pretrained"
+    is_named = "model.backbone" in chosen or "model._target_" in chosen
+    if config.data.dataset in presets.IMAGENET and (has_weights or needs_weights) and not is_named:
+        raise UserError(
+            f"There is no preset for method={config.method.name} on {config.data.dataset}: its backbone was "
+            "pretrained on ImageNet's classes. Choose another dataset, or name a model.backbone that was not."
+        )
+    # A dataset's default gives way to what the backbone was trained with.
+    for name in ("mean", "std") if has_weights else ():
+        defaults = [getattr(dataset.augment, name) for dataset in DATASETS.values()]
+        if f"augment.{name}" not in chosen and getattr(config.augment, name) in defaults:
+            setattr(config.augment, name, None)
 
 
 def to_config(values: dict[str, Any], given: dict[str, str], is_stored: bool = False) -> Config:
@@ -125,7 +160,8 @@ def to_config(values: dict[str, Any], given: dict[str, str], is_stored: bool = F
 
 
 def require_outside(run: str | Path, folder: str | Path, setting: str) -> None:
-    if Path(run).expanduser().resolve().is_relative_to(Path(folder).expanduser().resolve()):
+    inner, outer = (Path(os.path.expanduser(path)).resolve() for path in (run, folder))
+    if inner.is_relative_to(outer):
         raise UserError(f"The run's folder, {run}, must lie outside {folder}. Set {setting}.")
 
 
@@ -150,4 +186,4 @@ def _no_such_split(split: str, dataset: str) -> UserError:
 
 def _list_presets() -> str:
     ours, datasets = ", ".join(presets.options("exp")), ", ".join(BENCHMARKS)
-    return f"Presets: {ours}, and <dataset>_<method>[_<plugin>] for {datasets}."
+    return f"Presets: {ours}, and <dataset>_<method>[_<plugin>] for {datasets}. See `cpns list`."

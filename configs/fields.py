@@ -42,8 +42,10 @@ def check_literals(instance: object, declared_by: type) -> None:
 
 class Traits(NamedTuple):
     rules: tuple[Rule, ...] = ()
-    mutable: bool = False  # it does not decide what is learnt, so a run can go on with another value
+    # It does not decide what is learnt, so a run can go on with another value. None: as its section.
+    mutable: bool | None = None
     path: bool = False  # a file's name or other text of the user's, which needs no quotes
+    follows: str = ""  # the number of epochs that this one scales with, unless the user sets it
 
 
 def setting(default: Any, *rules: Rule, **traits: Any) -> Any:
@@ -64,9 +66,10 @@ class Settings:
         """Yield every setting by its dotted name, and after those of a section, the section itself."""
         for each in fields(self):
             value, traits = getattr(self, each.name), each.metadata.get("traits", Traits())
-            traits = traits._replace(mutable=traits.mutable or mutable)  # a section hands it down
+            if traits.mutable is None:
+                traits = traits._replace(mutable=mutable)
             if isinstance(value, Settings):
-                yield from value.walk(f"{prefix}{each.name}.", traits.mutable)
+                yield from value.walk(f"{prefix}{each.name}.", bool(traits.mutable))
             yield prefix + each.name, value, traits
 
     def validate(self, only: Collection[str] | None = None) -> None:

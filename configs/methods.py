@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from omegaconf import MISSING
 
+from cpns.configs.about import About
 from cpns.configs.errors import UserError
 from cpns.configs.fields import BELOW_ONE, NOT_NEGATIVE, POSITIVE, Settings, at_most, one_of, setting
 from cpns.configs.schema import Schedule
@@ -36,7 +37,7 @@ class CustomSettings(MethodSettings):
 class FosterSettings(MethodSettings):
     alignment_betas: list[float] = setting([0.96], BELOW_ONE)  # from the second task on; the last repeats
     compression_beta: float = setting(0.97, BELOW_ONE)
-    compression_epochs: int = setting("${train.later.epochs}", POSITIVE)
+    compression_epochs: int = setting("${train.later.epochs}", POSITIVE, follows="train.later.epochs")
     temperature: float = setting(2.0, POSITIVE)
 
     def check(self) -> None:
@@ -133,8 +134,8 @@ class CpnsSettings(MethodSettings):
     intra_replay: bool = True
     inter: bool = True
     staged: bool = True
-    intra_epochs: int = setting(100, POSITIVE)
-    joint_epochs: int | None = setting(None, POSITIVE)
+    intra_epochs: int = setting(100, POSITIVE, follows="train.later.epochs")
+    joint_epochs: int | None = setting(None, POSITIVE, follows="train.later.epochs")
     projector: Schedule = setting(
         Schedule(
             epochs=3, lr=1e-2, weight_decay=1e-5, decay="cosine_by_step", optimizer="adam", momentum=0.95
@@ -196,6 +197,7 @@ class Entry(NamedTuple):
     ignores: Mapping[str, str] = {}  # the shared settings that have no effect on it, and why
     reconstructed: bool = False  # built without its paper's code or full description, which results then say
     weights: str = "random"  # what its published presets start from: "random" or "pretrained"
+    about: About = About()
 
 
 _STRONG = {"augment": {"strong": True}}
@@ -208,30 +210,126 @@ _FROZEN = (
 )
 
 METHODS = {
-    "bic": Entry("bic.Bic", BicSettings),
-    "der": Entry("der.Der", plugins=("cpns",)),
-    "finetune": Entry("single.Finetune", ignores=_NO_MEMORY),
-    "foster": Entry("foster.Foster", FosterSettings, plugins=("cpns",)),
-    "icarl": Entry("distilling.Icarl", LwfReplaySettings, plugins=("cafeboost",)),
-    "joint": Entry("single.Joint", ignores=_NO_MEMORY),
-    "lucir": Entry("lucir.Lucir", LucirSettings, plugins=("cafeboost", "cscct", "cwd", "geodl")),
-    "lwf": Entry("distilling.Lwf", LwfSettings, ignores=_NO_MEMORY),
-    "lwf_replay": Entry("distilling.LwfReplay", LwfReplaySettings),
-    "ncm": Entry("closed_form.ClassMeans", ClosedFormSettings, ignores=_FROZEN, weights="pretrained"),
-    "ranpac": Entry("closed_form.RanPac", RanPacSettings, ignores=_FROZEN, weights="pretrained"),
-    "ridge": Entry("closed_form.RidgeRegression", RidgeSettings, ignores=_FROZEN, weights="pretrained"),
-    "simplecil": Entry("closed_form.SimpleCil", SimpleCilSettings, ignores=_FROZEN, weights="pretrained"),
-    "tagfex": Entry("tagfex.TagFex", TagFexSettings, plugins=("cpns",), defaults=_STRONG),
+    "bic": Entry(
+        "bic.Bic",
+        BicSettings,
+        about=About("BiC", "distillation, then a fitted correction of the new logits", "Wu et al., 2019"),
+    ),
+    "der": Entry(
+        "der.Der",
+        plugins=("cpns",),
+        about=About("DER", "a new extractor for each task, beside the frozen ones", "Yan et al., 2021"),
+    ),
+    "finetune": Entry(
+        "single.Finetune",
+        ignores=_NO_MEMORY,
+        about=About("Finetune", "no defence against forgetting: the lower bound"),
+    ),
+    "foster": Entry(
+        "foster.Foster",
+        FosterSettings,
+        plugins=("cpns",),
+        about=About("FOSTER", "boosts with a second extractor, then compresses", "Wang et al., 2022"),
+    ),
+    "icarl": Entry(
+        "distilling.Icarl",
+        LwfReplaySettings,
+        plugins=("cafeboost",),
+        about=About("iCaRL", "distillation, exemplars and the nearest mean", "Rebuffi et al., 2017"),
+    ),
+    "joint": Entry(
+        "single.Joint",
+        ignores=_NO_MEMORY,
+        about=About("Joint", "trains on all images so far: the upper bound"),
+    ),
+    "lucir": Entry(
+        "lucir.Lucir",
+        LucirSettings,
+        plugins=("cafeboost", "cscct", "cwd", "geodl"),
+        about=About("LUCIR", "a cosine head, feature distillation and a margin", "Hou et al., 2019"),
+    ),
+    "lwf": Entry(
+        "distilling.Lwf",
+        LwfSettings,
+        ignores=_NO_MEMORY,
+        about=About("LwF", "distillation without exemplars", "Li and Hoiem, 2016"),
+    ),
+    "lwf_replay": Entry(
+        "distilling.LwfReplay",
+        LwfReplaySettings,
+        about=About("LwF-replay", "distillation with exemplars", "Li and Hoiem, 2016"),
+    ),
+    "ncm": Entry(
+        "closed_form.ClassMeans",
+        ClosedFormSettings,
+        ignores=_FROZEN,
+        weights="pretrained",
+        about=About("NCM", "the nearest class mean of frozen features", "McDonnell et al., 2023"),
+    ),
+    "ranpac": Entry(
+        "closed_form.RanPac",
+        RanPacSettings,
+        ignores=_FROZEN,
+        weights="pretrained",
+        about=About("RanPAC", "ridge on randomly projected frozen features", "McDonnell et al., 2023"),
+    ),
+    "ridge": Entry(
+        "closed_form.RidgeRegression",
+        RidgeSettings,
+        ignores=_FROZEN,
+        weights="pretrained",
+        about=About("Ridge", "ridge regression on frozen features", "McDonnell et al., 2023"),
+    ),
+    "simplecil": Entry(
+        "closed_form.SimpleCil",
+        SimpleCilSettings,
+        ignores=_FROZEN,
+        weights="pretrained",
+        about=About("SimpleCIL", "the cosine with class means of frozen features", "Zhou et al., 2023"),
+    ),
+    "tagfex": Entry(
+        "tagfex.TagFex",
+        TagFexSettings,
+        plugins=("cpns",),
+        defaults=_STRONG,
+        about=About("TagFex", "DER with a task-agnostic extractor", "Zheng et al., 2025"),
+    ),
     "tagfex_p": Entry(
-        "tagfex_p.PrunedTagFex", PrunedTagFexSettings, plugins=("cpns",), defaults=_STRONG, reconstructed=True
+        "tagfex_p.PrunedTagFex",
+        PrunedTagFexSettings,
+        plugins=("cpns",),
+        defaults=_STRONG,
+        reconstructed=True,
+        about=About("TagFex-P", "TagFex with pruned extractors", "Zheng et al., 2025"),
     ),
 }
 PLUGINS = {
-    "cafeboost": Entry("cafeboost.CafeBoost", CafeBoostSettings, reconstructed=True),
-    "cpns": Entry("cpns.Cpns", CpnsSettings),
-    "cscct": Entry("cscct.Cscct", CscctSettings),
-    "cwd": Entry("cwd.Cwd", CwdSettings),
-    "geodl": Entry("geodl.GeoDl", GeoDlSettings),
+    "cafeboost": Entry(
+        "cafeboost.CafeBoost",
+        CafeBoostSettings,
+        reconstructed=True,
+        about=About("CafeBoost", "debiases features by each task's mean", "Qiu et al., 2023"),
+    ),
+    "cpns": Entry(
+        "cpns.Cpns",
+        CpnsSettings,
+        about=About("CPNS", "asks new features to be necessary and sufficient", "Zhang et al., 2026"),
+    ),
+    "cscct": Entry(
+        "cscct.Cscct",
+        CscctSettings,
+        about=About("CSCCT", "cross-space clustering and controlled transfer", "Ashok et al., 2022"),
+    ),
+    "cwd": Entry(
+        "cwd.Cwd",
+        CwdSettings,
+        about=About("CwD", "decorrelates each class's features in the first task", "Shi et al., 2022"),
+    ),
+    "geodl": Entry(
+        "geodl.GeoDl",
+        GeoDlSettings,
+        about=About("GeoDL", "distils along a geodesic between subspaces", "Simon et al., 2021"),
+    ),
 }
 ENTRIES = {"method": METHODS, "plugin": PLUGINS}
 

@@ -1,5 +1,6 @@
 """Reads `key=value` arguments. Every command uses Hydra's grammar, in which paths need no quotes here."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
@@ -17,6 +18,9 @@ from cpns.configs.schema import Config, keys_where
 
 GROUPS = ("exp", "dataset", "split", "method", "plugin", "runtime")
 PRESET_KEY = "exp@_global_"  # so that a user's preset needs no `# @package` line
+# In a name or a path, `${` is text unless a setting or a resolver follows.
+_SECTIONS = "|".join(field.name for field in fields(Config))
+_NO_INTERPOLATION = re.compile(rf"(?<!\\)\$\{{(?!({_SECTIONS})[.}}]|\.|[\w.]+:)")
 
 
 def split_overrides(overrides: Iterable[str]) -> dict[str, str]:
@@ -39,22 +43,36 @@ def to_hydra(override: str) -> str:
     ((key, value),) = split_overrides([override]).items()
     if key == "exp":
         return f"+{PRESET_KEY}={value}"
-    return f"{key}={quoted(value)}" if _is_bare_text(key, value) else override
+    if key not in (*keys_where(path=True), "scenario.classes"):
+        return override
+    value = _NO_INTERPOLATION.sub(r"\\${", value)
+    return f"{key}={quoted(value) if is_bare_text(key, value) else value}"
 
 
 def quoted(text: str) -> str:
     """Quote a path for Hydra, whose grammar rejects bare accents, brackets and commas."""
-    return "'{}'".format(text.replace("'", "\\'"))
+    doubled = re.sub(r"\\+(?='|$)", r"\g<0>\g<0>", text)  # backslashes escape only before a quote
+    return "'{}'".format(doubled.replace("'", "\\'"))
 
 
-def _is_bare_text(key: str, value: str) -> bool:
+def as_plain_text(value: Any) -> Any:
+    """Return a copy in which every `${` is escaped for OmegaConf, with the backslashes before it."""
+    if isinstance(value, dict):
+        return {key: as_plain_text(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_plain_text(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def is_bare_text(key: str, value: str) -> bool:
+    """Return whether the value is a path or a name that is meant as it is written."""
     return key in keys_where(path=True) and value != "null" and not value.startswith(("'", '"'))
 
 
 def parse_values(given: Mapping[str, str]) -> dict[str, Any]:
     """Return the value that each text stands for. Interpolations are left as they are."""
     values: dict[str, Any] = dict(given)
-    if keys := [key for key in given if not _is_bare_text(key, given[key])]:
+    if keys := [key for key in given if not is_bare_text(key, given[key])]:
         try:
             tree = compose(None, [f"++{key}={given[key]}" for key in keys])
         except (HydraException, OmegaConfBaseException) as error:

@@ -4,6 +4,7 @@ import re
 from functools import cache
 from importlib.resources import files
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -14,18 +15,40 @@ from cpns.configs.methods import ENTRIES, METHODS, PLUGINS, default_settings
 from cpns.configs.schema import Config
 
 FOLDER = files("cpns.configs")
+_PROTOCOLS = yaml.safe_load((FOLDER / "protocols.yaml").read_bytes())
+IMAGENET = ("imagenet100", "imagenet1k")  # the classes that published backbones are pretrained on
 
 
 def published_name(dataset: str, method: str, plugin: str) -> str:
     return f"{dataset}_{method}_{plugin}".removesuffix("_none")
 
 
-PUBLISHED = {published_name(*cell): cell for cell in product(BENCHMARKS, METHODS, ["none", *PLUGINS])}
+# These compose even if their parts do not go together, so that the error can say why.
+_COMPOSABLE = {published_name(*cell): cell for cell in product(BENCHMARKS, METHODS, ["none", *PLUGINS])}
+PUBLISHED = {
+    name: (dataset, method, plugin)
+    for name, (dataset, method, plugin) in _COMPOSABLE.items()
+    if plugin in ("none", *METHODS[method].plugins)
+    and not (dataset in IMAGENET and METHODS[method].weights == "pretrained")
+}
 
 
 def options(group: str) -> list[str]:
     """Return the names of a config group's YAML files."""
     return sorted(entry.name.removesuffix(".yaml") for entry in (FOLDER / group).iterdir())
+
+
+def choices(group: str, config_dir: Path | None = None) -> list[str]:
+    """Return the options of a config group that need no further setting, with the user's in `config_dir`."""
+    own = sorted(path.stem for path in config_dir.glob(f"{group}/*.yaml")) if config_dir else []
+    datasets = [name for name, entry in DATASETS.items() if entry.reader]
+    registered = {
+        "exp": [*PUBLISHED],
+        "dataset": datasets,
+        "method": [*METHODS],
+        "plugin": ["none", *PLUGINS],
+    }
+    return [*(options(group) if (FOLDER / group).is_dir() else []), *registered.get(group, []), *own]
 
 
 def register(text: str) -> None:
@@ -35,12 +58,12 @@ def register(text: str) -> None:
     """
     _register_groups()
     words = set(re.findall(r"\w+", text))
-    for name in words & PUBLISHED.keys():
-        choices = dict(zip(("dataset", "method", "plugin"), PUBLISHED[name], strict=True))
-        choices |= {"split": "published", "protocol": "published"}
-        _store("exp", name, {"defaults": [{f"override /{group}": choices[group]} for group in choices]})
+    for name in words & _COMPOSABLE.keys():
+        picks = dict(zip(("dataset", "method", "plugin"), _COMPOSABLE[name], strict=True))
+        picks |= {"split": "published", "protocol": "published"}
+        _store("exp", name, {"defaults": [{f"override /{group}": picks[group]} for group in picks]})
         _register_protocol("published")
-    for name in words & _protocols().keys():
+    for name in words & _PROTOCOLS.keys():
         _register_protocol(name)
 
 
@@ -62,13 +85,8 @@ def _register_groups() -> None:
 
 
 @cache
-def _protocols() -> dict[str, Any]:
-    return yaml.safe_load((FOLDER / "protocols.yaml").read_bytes())
-
-
-@cache
 def _register_protocol(protocol: str) -> None:
-    changes = _protocols()[protocol]
+    changes = _PROTOCOLS[protocol]
     defaults = [_optional_entry(f"changes/{protocol}/{name}", **changes[name]) for name in changes]
     _store("protocol", protocol, {})
     _store("changes", protocol, {"defaults": defaults})
@@ -76,8 +94,8 @@ def _register_protocol(protocol: str) -> None:
 
 def _optional_entry(group: str, when: dict[str, list[str]], set: dict[str, Any]) -> dict[str, str]:
     """Register a group with an option only for the choices that `when` lists, such as `foster_cifar100`."""
-    for choices in product(*when.values()):
-        _store(group, "_".join(choices), set)
+    for picks in product(*when.values()):
+        _store(group, "_".join(picks), set)
     return {f"optional /{group}": "_".join(f"${{{choice}}}" for choice in when)}
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from cpns.configs.datasets import DATASETS
 from cpns.configs.fields import Settings
 from cpns.configs.methods import METHODS
-from cpns.configs.schema import Config, Schedule
+from cpns.configs.schema import Config
 
 log = logging.getLogger("cpns")
 
@@ -17,8 +17,6 @@ def warn_of_unused(config: Config, given: Collection[str]) -> None:
     for prefix, section, _ in config.walk():
         if isinstance(section, Settings):
             reasons |= {f"{prefix}.{name}": reason for name, reason in section.unused().items()}
-        if isinstance(section, Schedule) and {f"{prefix}.epochs", f"{prefix}.milestones"} & set(given):
-            _warn_of_late_milestones(prefix, section)
     if method := METHODS.get(config.method.name):
         reasons |= {key: f"method={config.method.name} {why}" for key, why in method.ignores.items()}
     if not getattr(DATASETS.get(config.data.dataset), "reads_files", True):
@@ -27,13 +25,3 @@ def warn_of_unused(config: Config, given: Collection[str]) -> None:
         for name, reason in reasons.items():
             if f"{key}.".startswith(f"{name}."):
                 log.warning("%s has no effect: %s.", key, reason)
-
-
-def _warn_of_late_milestones(prefix: str, schedule: Schedule) -> None:
-    late = [milestone for milestone in schedule.milestones if milestone >= schedule.epochs]
-    if late and schedule.decay == "step":
-        log.warning(
-            "With %s.epochs=%d the rate never reaches its drops at epochs %s. Set %s.milestones too, or "
-            "shorten epochs and milestones together with train.epoch_scale.",
-            *(prefix, schedule.epochs, ", ".join(map(str, late)), prefix),
-        )

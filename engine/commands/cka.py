@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from cpns.engine.analysis.table import printable
 from cpns.engine.commands.status import require_analysis_extra, user_path
+from cpns.engine.commands.trust import add_trust_option
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -18,7 +19,9 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--vector", choices=["pdf", "svg"], help="write the figures in this format too")
+    add_trust_option(parser)
     options = parser.parse_intermixed_args(arguments)
+    del options.trust_code  # `cli.main` has acted on it
     require_analysis_extra("matplotlib")
     from cpns.engine.analysis.cka import write_cka
     from cpns.pipelines.decode import pillow_limits

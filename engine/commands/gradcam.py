@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from cpns.engine.analysis.table import printable
 from cpns.engine.commands.status import require_analysis_extra, user_path
+from cpns.engine.commands.trust import add_trust_option
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -17,7 +18,9 @@ def main(arguments: Sequence[str]) -> None:
     )
     parser.add_argument("--extractor", type=int, metavar="N", help="show the Nth alone; 1 is the oldest")
     parser.add_argument("--images", type=int, default=8, help="the most to show (default: %(default)s)")
+    add_trust_option(parser)
     options = parser.parse_intermixed_args(arguments)
+    del options.trust_code  # `cli.main` has acted on it
     require_analysis_extra("matplotlib")
     from cpns.engine.analysis.gradcam import write_gradcam
     from cpns.pipelines.decode import pillow_limits

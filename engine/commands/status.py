@@ -9,7 +9,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.util import find_spec
+from io import TextIOWrapper
 from pathlib import Path
+from typing import cast
 
 from cpns.configs.errors import UserError
 from cpns.engine.runtime.launcher import read_placement
@@ -46,6 +48,8 @@ def exit_status(command: Callable[[], None]) -> int:
     hook = threading.excepthook
     # TensorBoard's thread also hands its error to the main one, which then reports it.
     threading.excepthook = lambda failure: None if isinstance(failure.exc_value, OSError) else hook(failure)
+    # A class name that the output's encoding lacks is escaped, as Python does on stderr.
+    cast(TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
     try:
         start_log()
         command()

@@ -9,10 +9,11 @@ from omegaconf import OmegaConf
 
 from cpns.configs.compose import load_config
 from cpns.configs.errors import UserError
-from cpns.configs.overrides import split_overrides
+from cpns.configs.overrides import as_plain_text, split_overrides
 from cpns.configs.schema import Config, effective_config
 from cpns.configs.sweep import run_hydra
 from cpns.engine.commands.status import is_main, start_log, user_path
+from cpns.engine.commands.trust import add_trust_option
 from cpns.engine.runtime.launcher import read_placement
 
 EXAMPLES = """examples:
@@ -40,6 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"], help="print the settings and stop")
     parser.add_argument("--info", "-i", metavar="TOPIC", help="`defaults` lists the sources of the settings")
     parser.add_argument("--plan", action="store_true", help="print the stages and their cost, and stop")
+    add_trust_option(parser)
     return parser
 
 
@@ -50,7 +52,8 @@ def main(arguments: Sequence[str]) -> None:
             logging.getLogger("cpns").warning("%s has no effect here. A run's folder is run.dir.", key)
     job = plan if options.plan else train
     if options.cfg == "job":
-        print(OmegaConf.to_yaml(effective_config(load_config(overrides, options.config_dir))), end="")
+        settings = effective_config(load_config(overrides, options.config_dir))
+        print(OmegaConf.to_yaml(as_plain_text(settings)), end="")
     elif options.cfg or options.info:
         flags = ["--cfg", options.cfg] if options.cfg else ["--info", options.info]
         run_hydra(flags, overrides, options.config_dir, job)

@@ -42,7 +42,6 @@ def test_a_bad_value_is_refused_by_name(tmp_path, monkeypatch, capsys, setting):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ("+exp=cifar100_der train.later.epochs=30", "train.later.milestones"),
         ("+exp=demo train.first.milestones=[3]", "train.first.milestones"),
         ("+exp=demo hydra.run.dir=x", "run.dir"),
         ("+exp=cifar100_der model.widths=[8] model.strides=[1]", "model.widths"),
