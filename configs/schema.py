@@ -248,12 +248,11 @@ class RunSettings(Settings):
     log_every: int = setting(50, POSITIVE)
     profile_steps: int = setting(0, NOT_NEGATIVE)
     save_every: float = setting(120.0, NOT_NEGATIVE)
-    keep_images: bool = True
+    keep_images: bool | None = None  # null: none are written, and those that are there stay
     held_out_per_class: int = setting(20, POSITIVE)
 
     def unused(self) -> dict[str, str]:
-        unused = {} if self.keep_images else {"held_out_per_class": "run.keep_images is false"}
-        return unused | ({} if self.start_from else {"start_after": "run.start_from is not set"})
+        return {} if self.start_from else {"start_after": "run.start_from is not set"}
 
 
 @dataclass
@@ -271,6 +270,7 @@ class Config(Settings):
     run: RunSettings = setting(RunSettings(), mutable=True)
     method: Any = MISSING  # the `Settings` of the class that it names, in methods.py
     plugin: Any = MISSING
+    warnings = tuple[str, ...]()  # no setting: those logged while these were checked, for the run to store
 
     def check(self) -> None:
         if None in (self.augment.mean, self.augment.std) and not self.model.backbone.startswith(TIMM_PREFIX):

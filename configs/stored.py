@@ -17,6 +17,8 @@ from cpns.configs.overrides import parse_values, split_overrides
 from cpns.configs.schema import Config, keys_where
 from cpns.configs.targets import CODE_SECTIONS, require_trusted
 
+_AS_EARLIER_RELEASES_READ = {"transparency": "drop", "bit_depth": 16, "layout": "legacy"}
+
 
 def restore_config(
     stored: dict[str, Any],
@@ -32,7 +34,7 @@ def restore_config(
     That code is allowed under `trusting_code`, or if it is `named` here or in the overrides.
     """
     given, values = split_overrides(overrides), _as_plain_text(stored)
-    values["data"] = {"transparency": "drop", "bit_depth": 16} | values["data"]  # as the first release read
+    values["data"] = _AS_EARLIER_RELEASES_READ | values["data"]
     if (runtime := given.pop("runtime", None)) is not None:
         if runtime not in (known := presets.options("runtime")):
             raise UserError(f"Unknown runtime {runtime!r}. Choose from {', '.join(known)}.")
@@ -41,6 +43,8 @@ def restore_config(
     for key, text in given.items():
         if key in ("method", "plugin"):
             raise UserError(f"{key} cannot change in a stored run. Start another with `cpns train`.")
+        if key.endswith("._target_") and text != flatten(stored).get(key):
+            raise UserError(f"{key} is {flatten(stored).get(key)!r} in this run, and cannot change.")
         if key not in known:
             raise UserError(f"Unknown setting {key!r}.{did_you_mean(key, known)}")
         if not text:

@@ -6,29 +6,31 @@ import logging
 import sys
 import sysconfig
 import tokenize
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
 from io import StringIO
+from itertools import accumulate
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
 from cpns.configs.provenance import digest
-from cpns.configs.targets import import_target, user_targets
+from cpns.configs.targets import CODE_SECTIONS, import_target, user_targets
 
 log = logging.getLogger("cpns")
 _PLAIN_VALUES = (bool, int, float, str, bytes, type(None))
+_SET_BY_PYTHON = ("__doc__", "__firstlineno__", "__static_attributes__", "__annotations__", "_abc_impl")
 # By module: the import that is running, and its source when we first read it. A reload makes a new spec.
 _RUNNING: dict[str, tuple[ModuleSpec, str]] = {}
 
 
-def code_digests(settings: dict[str, Any]) -> dict[str, str]:
+def code_digests(settings: dict[str, Any], sections: Collection[str] = CODE_SECTIONS) -> dict[str, str]:
     """Return a digest of each of the user's modules that these settings run. It imports their classes."""
     digests: dict[str, str] = {}
     modules, packages = [], set()
-    for key, target in user_targets(settings).items():
+    for key, target in user_targets(settings, sections).items():
         kind = import_target(key.partition(".")[0], target)
         packages.add(kind.__module__.partition(".")[0])  # which is the user's even where pip has installed it
         modules += [target.replace(":", ".").rpartition(".")[0]]
@@ -89,11 +91,22 @@ def _source(spec: ModuleSpec) -> str | None:
 def _tokens(source: str) -> list[str]:
     """Return the source without comments and layout. A syntax tree would depend on Python's version."""
     layout = {tokenize.NEWLINE: ";", tokenize.INDENT: "<indent>", tokenize.DEDENT: "<dedent>"}
+    lines = StringIO(source).readlines()
+    line_starts = [0, *accumulate(map(len, lines))]
+    found, opened = [], []  # Python 3.12 takes f-strings apart, so they are put together again
     try:
-        tokens = list(tokenize.generate_tokens(StringIO(source).readline))
+        for token in tokenize.generate_tokens(StringIO(source).readline):
+            kind = tokenize.tok_name[token.type]
+            if kind.endswith("STRING_START"):
+                opened.append(line_starts[token.start[0] - 1] + token.start[1])
+            elif kind.endswith("STRING_END"):
+                text = source[opened.pop() : line_starts[token.end[0] - 1] + token.end[1]]
+                found += [] if opened else [text]
+            elif not opened and kind not in ("COMMENT", "NL"):
+                found.append(layout.get(token.type, token.string))
     except (tokenize.TokenError, SyntaxError):
         return [source]
-    return [layout.get(t.type, t.string) for t in tokens if t.type not in (tokenize.COMMENT, tokenize.NL)]
+    return found
 
 
 def _imports(source: str, package: str) -> Iterator[str]:
@@ -133,9 +146,6 @@ def _definition(thing: Any, modules: list[str], seen: set[int]) -> Any:
         return [_body(code), _definition(parts, modules, seen)]
     members = {name: value for name, value in vars(thing).items() if name not in _SET_BY_PYTHON}
     return _definition([getattr(thing, "__bases__", type(thing)), members], modules, seen)
-
-
-_SET_BY_PYTHON = ("__doc__", "__firstlineno__", "__static_attributes__", "__annotations__", "_abc_impl")
 
 
 def _names(code: CodeType) -> list[str]:

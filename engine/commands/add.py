@@ -25,6 +25,7 @@ def main(arguments: Sequence[str]) -> None:
     add_trust_option(parser)
     options = parser.parse_intermixed_args(arguments)
     from cpns.engine import api
+    from cpns.engine.runs.record import describe_kept_images
 
     results = api.add(options.run, options.data, options.out, *options.settings)
     if not is_main():
@@ -38,3 +39,5 @@ def main(arguments: Sequence[str]) -> None:
             classes = sum(results["task_sizes"][tasks])
             print(f"{name} classes ({classes}): {percent:.1f} % of {sum(images[tasks])} held-out images")
     print(f"The new run is in {options.out}")
+    if kept := describe_kept_images(results):
+        print(kept)

@@ -39,6 +39,10 @@ def main(arguments: Sequence[str]) -> None:
         f"After task {found['task']}, by {found['rule']}: {found['accuracy']:.2f} % of "
         f"{found['images']:,} images; top-5 {found['top5']:.2f} %."
     )
+    if found["evaluated_on"] == "cross-validation":
+        print("That is by cross-validation: the run has learnt every image, and has no test split.")
+    if learnt := found["learnt"]:
+        print(f"Left out {learnt:,} images that the run has learnt.")
     if unknown := found["unknown"]:
         listed = ", ".join(f"{escaped(name)} ({count:,})" for name, count in unknown.items())
         print(f"Left out {sum(unknown.values()):,} images of {len(unknown)} unknown classes: {listed}")

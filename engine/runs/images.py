@@ -106,15 +106,34 @@ def compare_images(
         ]:
             _refuse(folder, lines)
         if checkpoint:
-            log.warning("The run has no fingerprint of its images, so only their numbers are checked.")
+            _compare_with_checkpoint(folder, scenario, scan, checkpoint)
         stored = None
     known, unreadable = (
         _in_current_layout(scenario, stored, read_unreadable(folder)) if stored else (scan.records, set())
     )
-    match = match_images(known, scan.records, len(counts), unreadable | _keys_of(scenario, scan.faults))
+    unreadable |= _keys_of(scenario, scan.faults)
+    match = match_images(known, scan.records, len(counts), unreadable, scenario.has_test_split)
     if match.changes:
         _refuse(folder, [_describe(scenario, label, changes) for label, changes in match.changes.items()])
     return match, stored
+
+
+def _compare_with_checkpoint(
+    folder: Path, scenario: Scenario, scan: ScanResult, checkpoint: Checkpoint
+) -> None:
+    """Check the training images of a run that has lost its fingerprint, or never had one."""
+    train, learnt = scan.records["train"], checkpoint["learnt_digests"]
+    train = train[
+        (train["label"] < len(checkpoint["classes"])) & (train["label"] >= scenario.unpacked_classes)
+    ]
+    if learnt is None or not train["digest"].all():
+        log.warning("The run has no fingerprint of its images, so only their numbers are checked.")
+        return
+    changed = Counter(train["label"][~np.isin(train["digest"].view(np.int64), learnt.numpy())].tolist())
+    if changed:
+        _refuse(
+            folder, [f"{scenario.class_names[label]}: {count} changed" for label, count in changed.items()]
+        )
 
 
 def _counts(records: dict[str, FileRecords], classes: int) -> list[int]:
@@ -199,7 +218,11 @@ def _in_current_layout(
 
 
 def match_images(
-    stored: dict[str, FileRecords], found: dict[str, FileRecords], classes: int, unreadable: ImageKeys
+    stored: dict[str, FileRecords],
+    found: dict[str, FileRecords],
+    classes: int,
+    unreadable: ImageKeys,
+    has_test_split: bool = True,
 ) -> Match:
     """Match the `found` images with the `stored` ones, in the `classes` that the run has seen so far."""
     today = np.concatenate([found[split] for split in SPLITS])
@@ -214,7 +237,7 @@ def match_images(
         then = {split: stored[split][stored_rows[split].get(label, none)] for split in SPLITS}
         now = {split: first_row[split] + found_rows[split].get(label, none) for split in SPLITS}
         if label < classes and not all(np.array_equal(then[split], today[now[split]]) for split in SPLITS):
-            now, changes[label] = _match_class(then, now, today, unreadable)
+            now, changes[label] = _match_class(then, now, today, unreadable, has_test_split)
         for split in SPLITS:
             rows[split].append(now[split])
             removed[split].append(then[split][np.flatnonzero(now[split] < 0)])
@@ -227,19 +250,23 @@ def match_images(
 
 
 def _match_class(
-    then: dict[str, FileRecords], now: dict[str, NDArray[np.intp]], today: FileRecords, unreadable: ImageKeys
+    then: dict[str, FileRecords],
+    now: dict[str, NDArray[np.intp]],
+    today: FileRecords,
+    unreadable: ImageKeys,
+    has_test_split: bool,
 ) -> tuple[dict[str, NDArray[np.intp]], list[tuple[str, int]]]:
     spare = {
         split: dict(zip(today["key"][now[split]].tolist(), now[split].tolist(), strict=True))
         for split in SPLITS
     }
     rows = {split: [spare[split].pop(key, -1) for key in then[split]["key"].tolist()] for split in SPLITS}
-    # Where we hold images out, a removal moves others across that line. They go back.
+    # Where we hold images out, a file more or less moves others across that line. They go back.
     may_move = any(record[:2] in unreadable for split in SPLITS for record in then[split].tolist())
     changes = []
     for split, other in (SPLITS, SPLITS[::-1]):
         for place, (label, key, size, content) in enumerate(then[split].tolist()):
-            if may_move and rows[split][place] < 0:
+            if (may_move or not has_test_split) and rows[split][place] < 0:
                 rows[split][place] = spare[other].pop(key, -1)
             if (label, key) in unreadable:
                 continue

@@ -1,6 +1,7 @@
 """Finds the folder of a command that names none, by the settings that the runs have stored."""
 
 import errno
+import os
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -17,9 +18,11 @@ from cpns.configs.datasets import DATASETS
 from cpns.configs.errors import UserError
 from cpns.configs.fields import flatten
 from cpns.configs.identity import ANY_NUMBER, AUTOMATIC, run_identity
+from cpns.configs.provenance import changed_modules
 from cpns.configs.schema import Config
 from cpns.configs.stored import restore_config
 from cpns.configs.targets import named_targets
+from cpns.configs.user_code import code_digests
 from cpns.engine.runs.data import make_scenario
 from cpns.engine.runs.preprocessing import settle_preprocessing
 from cpns.engine.runs.start import was_added
@@ -40,12 +43,13 @@ def choose_folder(config: Config, stack: ExitStack) -> str:
     That is the folder in `runs` with the same settings, whatever its name, or else a new `runs/name_N`.
     A new one is removed again when `stack` closes, if the run was refused before it wrote anything.
     """
-    pattern = Path(str(config.run.dir)).expanduser()
+    pattern = Path(os.path.expanduser(str(config.run.dir)))
     try:
         folders = sorted(pattern.parent.iterdir()) if pattern.parent.exists() else []
         visible = [folder for folder in folders if not folder.name.startswith(".")]
         if found := dict(_matches(visible, config)):
-            return str(_closest(found, config))
+            _note_request(folder := _closest(found, config), config)
+            return str(folder)
         return str(_reserve(pattern, config, set(folders), stack))
     except OSError as error:
         raise UserError(f"Cannot keep runs in {pattern.parent}: {error.strerror}. Set run.dir.") from error
@@ -54,6 +58,7 @@ def choose_folder(config: Config, stack: ExitStack) -> str:
 def _matches(folders: list[Path], config: Config) -> Iterator[tuple[Path, dict[str, Any]]]:
     """Yield the folders that hold this run, each with its flat settings."""
     wanted, named = run_identity(asdict(config)), named_targets(asdict(config))
+    code = code_digests(asdict(config))
     for folder in folders:
         try:
             stored = _stored_settings(folder)
@@ -61,13 +66,29 @@ def _matches(folders: list[Path], config: Config) -> Iterator[tuple[Path, dict[s
             # Most folders are ruled out here, before the slow step of adding today's defaults.
             if any(identity[key] != wanted[key] for key in identity.keys() & wanted.keys() - {*AUTOMATIC}):
                 continue
+            is_oldest = _is_of_first_release(stored)
             stored = asdict(restored := restore_config(stored, named=named))
-            as_given = run_identity(stored) | _automatic_settings(folder, restored, config)
+            as_given = run_identity(stored) | _automatic_settings(folder, restored, config, is_oldest)
         except _UNREADABLE:
             continue
         flat = flatten(stored)
-        if as_given == wanted and not _would_alter(folder, flat, config) and not _is_edited_or_added(folder):
+        if (
+            as_given == wanted
+            and not _would_alter(folder, flat, config)
+            and not _is_another_run(folder, code)
+        ):
             yield folder, flat
+
+
+def _is_of_first_release(stored: dict[str, Any]) -> bool:
+    return "transparency" not in stored["data"]
+
+
+def _note_request(folder: Path, config: Config) -> None:
+    """Store the command with a run of the first release, whose new `config.yaml` will look like a choice."""
+    with suppress(*_UNREADABLE):
+        if _is_of_first_release(_stored_settings(folder)):
+            (folder / REQUESTED).write_text(yaml.safe_dump(asdict(config), sort_keys=False))
 
 
 def _stored_settings(folder: Path) -> dict[str, Any]:
@@ -87,26 +108,27 @@ def _read(file: Path) -> dict[str, Any]:
     return settings
 
 
-def _automatic_settings(folder: Path, stored: Config, config: Config) -> dict[str, Any]:
+def _automatic_settings(folder: Path, stored: Config, config: Config, is_oldest: bool) -> dict[str, Any]:
     """Return the `AUTOMATIC` settings as the folder's command gave them, before the run filled them in."""
     with suppress(*_UNREADABLE):
         requested = flatten(_read(folder / REQUESTED))
         return {key: requested[key] for key in AUTOMATIC}
     # Without that file, a value counts as left open only if the run would have filled it in by itself.
     wanted = flatten(asdict(config))
-    return {
-        key: value for key, value in AUTOMATIC.items() if wanted[key] == value and _is_automatic(key, stored)
-    }
+    left_open = {key: value for key, value in AUTOMATIC.items() if wanted[key] == value}
+    return {key: value for key, value in left_open.items() if _is_automatic(key, stored, is_oldest)}
 
 
-def _is_automatic(key: str, stored: Config) -> bool:
+def _is_automatic(key: str, stored: Config, is_oldest: bool) -> bool:
     """Return whether a stored run's value is the one that it would have got with `key` left open."""
     section, name = key.split(".")
     value = getattr(getattr(stored, section), name)
     if value is None or stored.run.start_from:  # which gives it the other run's values, and no others
         return True
     # The first release read every file in this way, and normalised as the dataset does.
-    if (stored.data.transparency, stored.data.bit_depth) == ("drop", 16) and (
+    # Later ones do so for a user's images only on request.
+    reads_as_then = (stored.data.transparency, stored.data.bit_depth) == ("drop", 16)
+    if (is_oldest or (reads_as_then and not stored.data.is_user_data)) and (
         section == "data" or value in [getattr(each.augment, name) for each in DATASETS.values()]
     ):
         return True
@@ -120,6 +142,8 @@ def _is_automatic(key: str, stored: Config) -> bool:
 def _would_alter(folder: Path, stored: dict[str, Any], config: Config) -> bool:
     """Return whether the folder has a name of the user's, and this command would change what it holds."""
     wanted = flatten(asdict(config))
+    if wanted["run.keep_images"] is None:  # which neither writes nor deletes any
+        wanted["run.keep_images"] = stored["run.keep_images"]
     return not _is_named_for(folder, config) and any(stored[key] != wanted[key] for key in _OUTPUTS)
 
 
@@ -132,13 +156,15 @@ def _settled(config: Config) -> Config:
     return config
 
 
-def _is_edited_or_added(folder: Path) -> bool:
-    """Return whether `cpns edit` or an early `cpns add` made the run, which only its checkpoint shows."""
+def _is_another_run(folder: Path, code: dict[str, str]) -> bool:
+    """Return whether other code, `cpns edit` or an early `cpns add` made the run. Only a checkpoint tells."""
     checkpoint = None
-    if not (folder / REQUESTED).exists():
+    if code or not (folder / REQUESTED).exists():
         with suppress(UserError):  # if this folder is chosen, the run's start reports the damage
             checkpoint = RunFolder(folder).read_checkpoint()
-    return checkpoint is not None and was_added(checkpoint)
+    if checkpoint is None:
+        return False
+    return was_added(checkpoint) or bool(changed_modules(checkpoint["provenance"]["code"], code))
 
 
 def _closest(found: dict[Path, dict[str, Any]], config: Config) -> Path:

@@ -5,22 +5,27 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
+from cpns.configs.identity import make_paths_absolute
 from cpns.configs.schema import Config
 from cpns.engine.evaluation.features import FeatureReader
 from cpns.engine.memory.exemplars import Memory
 from cpns.engine.methods.base import Method, Stage
 from cpns.engine.methods.build import grow
-from cpns.engine.runs.setup import set_up
-from cpns.engine.runs.start import Start
-from cpns.engine.runtime.ranks import join_ranks
+from cpns.engine.runs.images import compare_images
+from cpns.engine.runs.setup import Setup, set_up
+from cpns.engine.runs.start import Start, require_known_origin, require_same_run
+from cpns.engine.runs.start_from import require_shareable
+from cpns.engine.runtime.ranks import Ranks, join_ranks
 from cpns.engine.runtime.runtime import Runtime
+from cpns.engine.storage.run_folder import RunFolder, finished_checkpoint
 from cpns.engine.training.bank import FeatureBank
 from cpns.engine.training.flops import TaskFlops, count_run
 from cpns.engine.training.forecast import StageWork, planned_work
@@ -30,6 +35,7 @@ from cpns.engine.training.workload import check_workload, planned_memory
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loaders.base import Loader
 from cpns.pipelines.sampler import StageSampler
+from cpns.pipelines.scan import scan_images
 from cpns.pipelines.scenario import Scenario, Task
 
 # Steps to pass over and steps to time. A GPU captures its step within the first, and works 16 steps ahead.
@@ -50,7 +56,7 @@ def estimate_run(config: Config) -> Estimate:
     """Time the first, the second and the last task, and interpolate a step's cost between the last two."""
     first = config.run.start_after if config.run.start_from else 0
     with join_ranks(config.runtime.device) as ranks, ExitStack() as stack:
-        setup = set_up(config, ranks, Start(inherited_tasks=first))
+        setup = _set_up_as_training_would(config, ranks, first)
         method, scenario, runtime = setup.method, setup.scenario, setup.runtime
         check_workload(config, method, scenario, runtime)
         timer = _Timer(config, scenario, method, runtime, setup.open_loader(scenario.train, stack))
@@ -72,6 +78,29 @@ def estimate_run(config: Config) -> Estimate:
     start = timer.loading + runtime.clock.read()["compile"]
     flops, device = count_run(config, scenario, first), runtime.summary()["device"]
     return Estimate(tasks, start, peak + timer.features_bytes, device, flops, method.keeps_features)
+
+
+def _set_up_as_training_would(config: Config, ranks: Ranks, inherited_tasks: int) -> Setup:
+    """Set up the run, and refuse it if it cannot go on in its folder, or start from `run.start_from`."""
+    make_paths_absolute(config)
+    folder, start = RunFolder(str(config.run.dir)), Start(inherited_tasks=inherited_tasks)
+    if checkpoint := ranks.on_main(folder.read_checkpoint):
+        require_known_origin(folder.path, checkpoint, config)
+        start = replace(start, kind="resumed", checkpoint=checkpoint)
+    elif config.run.start_from:
+        folder = RunFolder(config.run.start_from)
+        checkpoint = ranks.on_main(partial(finished_checkpoint, folder.path, config.run.start_after))
+        start = replace(start, kind="shared", checkpoint=checkpoint)
+    setup = set_up(config, ranks, start)
+    if checkpoint is None:
+        return setup
+    if start.kind == "resumed":
+        require_same_run(folder.path, checkpoint, config, setup.scenario)
+    else:
+        ranks.on_main(partial(require_shareable, checkpoint, setup))
+    scan = ranks.on_main(partial(scan_images, setup.scenario, config.data.is_user_data))
+    ranks.on_main(partial(compare_images, folder.path, setup.scenario, scan, checkpoint))
+    return setup
 
 
 @dataclass

@@ -7,18 +7,20 @@ import numpy as np
 
 from cpns.configs.machine_paths import text_without_paths
 from cpns.configs.provenance import Provenance, digest
+from cpns.configs.schema import Config
 from cpns.configs.user_code import code_digests
 from cpns.engine import __version__
-from cpns.engine.memory.exemplars import Memory
+from cpns.engine.memory.exemplars import Ids, Memory
 from cpns.engine.runs.images import LearntImages, images_digest
 from cpns.engine.runs.setup import Setup
 from cpns.engine.runs.start import Start
 from cpns.engine.storage.checkpoint import Checkpoint, TrainState
-from cpns.engine.storage.image_archive import archive_index, holds_images, write_images
+from cpns.engine.storage.image_archive import archive_index, count_images, holds_images, write_images
 from cpns.engine.storage.migrations import CHECKPOINT_VERSION
 from cpns.engine.storage.results import results_from
 from cpns.engine.storage.run_folder import RunFolder
 from cpns.pipelines.scan import FileRecords
+from cpns.pipelines.scenario import Scenario
 
 
 @dataclass
@@ -40,19 +42,27 @@ class RunRecord:
             **state,
             version=CHECKPOINT_VERSION,
             config=asdict(self.setup.config),
-            runtime=runtime or self.setup.summary(),
+            runtime=runtime or self._runtime(),
             classes=scenario.class_names[:seen],
             image_counts=[count + len(scenario.removed.get(label, ())) for label, count in enumerate(counts)],
             inherited_tasks=self.inherited_tasks,
             edited=False,
+            evaluated_on=scenario.evaluated_on,
+            partial_benchmark=scenario.partial_benchmark,
             provenance=self.provenance | {"warnings": self._warnings()},
             learnt_digests=None if state["features"] else self.learnt.digests(seen),
         )
 
+    def _runtime(self) -> dict[str, Any]:
+        summary = self.setup.summary()
+        return summary | {
+            "given_up": {key: text_without_paths(why) for key, why in summary["given_up"].items()}
+        }
+
     def _warnings(self) -> list[str]:
         config = self.setup.config
         paths = config.data.root, config.run.dir, config.run.source, config.run.start_from
-        logged = [text_without_paths(message, paths) for message in self.logged]
+        logged = [text_without_paths(message, paths) for message in (*config.warnings, *self.logged)]
         return list(dict.fromkeys([*self.provenance["warnings"], *logged]))
 
     def write(self, checkpoint: Checkpoint) -> None:
@@ -73,35 +83,57 @@ class RunRecord:
         results = results_from(checkpoint, self.setup.method.rule, finished=True)
         results |= {"name": config.run.name, "dataset": config.data.name}  # these may be given late
         if self.setup.runtime.ranks.is_main:
-            if config.run.keep_images and not checkpoint["features"]:
-                self._archive_images(checkpoint, newly_learnt)
-            else:
-                self.folder.image_archive.unlink(missing_ok=True)
+            if self.images_verified and not newly_learnt:  # the data may have moved, or a name be new
+                self.folder.write_config(config)
+            self._archive_images(checkpoint, newly_learnt)
+            results["kept_images"] = count_images(self.folder.image_archive)
             self.folder.write_results(results)
             self.folder.drop_checkpoints_before(len(checkpoint["history"]))
         return results
 
     def _archive_images(self, checkpoint: Checkpoint, newly_learnt: bool) -> None:
+        """Write `images.zip` on request. Unasked, one that is there stays as long as it fits the model."""
         config, scenario, path = self.setup.config, self.setup.scenario, self.folder.image_archive
-        memory = Memory(config.memory, 0, scenario, config.seed)
-        if checkpoint["memory"]:
-            memory.load(checkpoint["memory"])
-        # Evenly over each class, since neighbouring files are often near copies.
-        held_out = {}
-        for label, rows in scenario.test.rows_by_label().items():
-            count = min(config.run.held_out_per_class, len(rows))
-            held_out[label] = rows[np.arange(count) * len(rows) // count]
-        ids = {"exemplars": dict(enumerate(memory.exemplars)), "reserved": dict(enumerate(memory.reserved))}
-        ids["held_out"] = held_out
+        needs_images = not checkpoint["features"] and config.method.name != "joint"  # for `cpns add`
+        if not (config.run.keep_images and needs_images):
+            if newly_learnt or config.run.keep_images is not None:
+                path.unlink(missing_ok=True)
+            return
+        ids = images_for_add(checkpoint, scenario, config)
         # An intact archive stays if it has these images, or if these may not be the ones that were learnt.
         wanted = archive_index(scenario, ids) if self.images_verified else {"classes": scenario.class_names}
         if newly_learnt or not holds_images(path, wanted):  # at ImageNet-1000, writing takes minutes
             write_images(path, scenario, ids, config)
 
 
+def images_for_add(checkpoint: Checkpoint, scenario: Scenario, config: Config) -> dict[str, dict[int, Ids]]:
+    """Return the rows of the exemplars, the reserved images and a few test images, by kind and by label."""
+    memory = Memory(config.memory, 0, scenario, config.seed)
+    if checkpoint["memory"]:
+        memory.load(checkpoint["memory"])
+    # Evenly over each class, since neighbouring files are often near copies.
+    held_out = {}
+    for label, rows in scenario.test.rows_by_label().items():
+        count = min(config.run.held_out_per_class, len(rows))
+        held_out[label] = rows[np.arange(count) * len(rows) // count]
+    ids = {"exemplars": dict(enumerate(memory.exemplars)), "reserved": dict(enumerate(memory.reserved))}
+    return ids | {"held_out": held_out}
+
+
+def describe_kept_images(results: dict[str, Any]) -> str:
+    """Return the sentence that tells of the pictures in a run's folder, or "" if it holds none."""
+    if not (count := results.get("kept_images")):
+        return ""
+    return (
+        f"The run holds {count:,} pictures for `cpns add`, in images.zip. run.keep_images=false deletes them."
+    )
+
+
 def new_provenance(setup: Setup, start: Start, records: dict[str, FileRecords]) -> Provenance:
     """Return what this run is of. It keeps the warnings of the checkpoint that it starts from."""
     code = code_digests(asdict(setup.config))
+    if start.origin and start.origin["code_digest"]:  # which may have been edited since
+        code["(the run that was added to)"] = start.origin["code_digest"]
     images = images_digest(records, setup.scenario)
     return Provenance(
         cpns_version=__version__,

@@ -1,16 +1,18 @@
 """Where a run starts: from nothing, from its own checkpoint, from another run's task, or added to a run."""
 
 import logging
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from cpns.configs.errors import UserError
 from cpns.configs.provenance import Provenance, changed_modules
 from cpns.configs.schema import Config
 from cpns.configs.stored import stored_settings
+from cpns.configs.targets import CODE_SECTIONS
 from cpns.configs.user_code import code_digests
 from cpns.engine.runs.changes import changed_settings, describe_changes
 from cpns.engine.runtime.ranks import Ranks
@@ -64,11 +66,18 @@ def find_start(
         require_known_origin(folder.path, checkpoint, config)
         if not _has_started_from(checkpoint, start):
             raise _another_run(folder.path, "did not start from the same model")
+        _keep_names(config, ranks.on_main(folder.read_config_file) or checkpoint["config"])
         return replace(start, kind="resumed", checkpoint=checkpoint)
     if config.run.start_from:
         source = ranks.on_main(partial(finished_checkpoint, config.run.start_from, config.run.start_after))
         return replace(start, kind="shared", checkpoint=source)
     return start
+
+
+def _keep_names(config: Config, stored: dict[str, Any]) -> None:
+    """Keep the names that an earlier command gave the run and its data, unless this one gives others."""
+    config.run.name = config.run.name or stored["run"].get("name")
+    config.data.name = config.data.name or stored["data"].get("name")
 
 
 def was_added(checkpoint: Checkpoint) -> bool:
@@ -80,7 +89,7 @@ def require_known_origin(folder: Path, checkpoint: Checkpoint, config: Config) -
     """Refuse a run whose images cannot be found again from these settings."""
     if checkpoint["edited"]:
         raise UserError(
-            f"`cpns edit` made the run in {folder}, so it has no images of its own to go back to."
+            f"`cpns edit` or `cpns sync` made the run in {folder}, so it has no images to go back to."
         )
     if was_added(checkpoint) and not config.run.source:
         raise UserError(
@@ -89,20 +98,35 @@ def require_known_origin(folder: Path, checkpoint: Checkpoint, config: Config) -
         )
 
 
+def require_source_of(folder: Path, checkpoint: Checkpoint, source: Checkpoint) -> None:
+    """Refuse a `run.source` that is not the run which `cpns add` began this one from."""
+    tasks = checkpoint["inherited_tasks"]
+    inherited, own = without_confusion(checkpoint["history"][:tasks]), without_confusion(source["history"])
+    # More photos for a closed-form run reopen its last task.
+    if inherited != (own[:tasks] if source["features"] else own):
+        raise UserError(f"`cpns add` began {folder} from another run than the one that is now at run.source.")
+
+
 def require_same_run(folder: Path, checkpoint: Checkpoint, config: Config, scenario: Scenario) -> None:
     """Refuse to resume a checkpoint with other settings, classes or tasks than it was trained with."""
     finished, classes = len(checkpoint["history"]), checkpoint["classes"]
     begun, names = finished + bool(checkpoint["progress"]), scenario.class_names[: len(classes)]
     if changes := changed_settings(stored_settings(checkpoint["config"]), asdict(config)):
         raise _another_run(folder, f"has other settings: {describe_changes(changes)}")
-    if modules := changed_modules(checkpoint["provenance"]["code"], code_digests(asdict(config))):
-        raise _another_run(folder, f"was trained with other code: {name_list(modules)} has changed")
+    if change := changed_code(checkpoint, config):
+        raise _another_run(folder, f"was trained with other code: {change}")
     if begun > len(scenario.tasks):
         raise _another_run(folder, f"has begun {begun} tasks, more than are now asked for")
     if classes != names or scenario.tasks[begun - 1].num_seen != len(classes):
         differing = name_list(sorted(set(classes) ^ set(names))) or "the same in other tasks"
         raise _another_run(folder, f"was trained on other classes ({differing})")
     log.info("%s holds %d of %d tasks", folder, finished, len(scenario.tasks))
+
+
+def changed_code(checkpoint: Checkpoint, config: Config, sections: Collection[str] = CODE_SECTIONS) -> str:
+    """Say which of the user's modules were edited since the checkpoint, or return "" if none was."""
+    modules = changed_modules(checkpoint["provenance"]["code"], code_digests(asdict(config), sections))
+    return f"the source of {name_list(modules)} has changed" if modules else ""
 
 
 def _another_run(folder: Path, problem: str) -> UserError:

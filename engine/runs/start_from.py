@@ -11,6 +11,7 @@ from cpns.engine.memory.exemplars import Memory, quota
 from cpns.engine.runs.changes import Changes, changed_settings, describe_changes
 from cpns.engine.runs.first_task import FirstTask, has_same_classes, learnt_weights, trains_the_same
 from cpns.engine.runs.setup import Setup
+from cpns.engine.runs.start import changed_code
 from cpns.engine.storage.checkpoint import Checkpoint, TrainState, after_the_stages, finished_tasks
 
 # Only the methods know whether these change the first task.
@@ -34,6 +35,8 @@ def require_shareable(source: Checkpoint, setup: Setup) -> None:
         if len(tasks) == 1:
             changes = _changes_to_first_task(changes, source, earlier, setup)
         reason = describe_changes(changes)
+    # The second covers a class that only the source has, which is built to carry its weights over.
+    reason = reason or changed_code(source, config) or changed_code(source, earlier, MODEL_SECTIONS)
     if reason:
         which = "first task" if len(tasks) == 1 else f"first {len(tasks)} tasks"
         raise UserError(

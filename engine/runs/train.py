@@ -2,19 +2,17 @@
 
 import errno
 import logging
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from cpns.configs.errors import UserError, is_out_of_memory
 from cpns.configs.fields import flatten
-from cpns.configs.identity import ANY_NUMBER
+from cpns.configs.identity import ANY_NUMBER, make_paths_absolute
 from cpns.configs.schema import Config
 from cpns.configs.warning_log import collecting_warnings
 from cpns.engine.closed_form.learner import ClosedFormLearner
@@ -23,7 +21,7 @@ from cpns.engine.runs.data import convert_for_model, log_classes
 from cpns.engine.runs.images import LearntImages, reporting_unreadable, restore_split, verify_images
 from cpns.engine.runs.lookup import choose_folder
 from cpns.engine.runs.preprocessing import settle_bit_depth
-from cpns.engine.runs.record import RunRecord, new_provenance
+from cpns.engine.runs.record import RunRecord, describe_kept_images, new_provenance
 from cpns.engine.runs.setup import Setup, set_up
 from cpns.engine.runs.start import Start, find_start, require_same_run
 from cpns.engine.runs.start_from import require_shareable, shared_state
@@ -50,8 +48,7 @@ OnSave = Callable[[Checkpoint], None]
 
 def start_run(config: Config) -> dict[str, Any]:
     """Join the other ranks, train the run, and return what `results.json` then holds."""
-    if config.data.root:  # so that the run can be resumed from any working folder
-        config.data.root = str(Path(os.path.expanduser(config.data.root)).absolute())
+    make_paths_absolute(config)
     with join_ranks(config.runtime.device) as ranks, ExitStack() as stack:
         require_same_settings(config, ranks)
         if str(config.run.dir).endswith(ANY_NUMBER):
@@ -60,6 +57,8 @@ def start_run(config: Config) -> dict[str, Any]:
     summary = "Last %.2f, Avg %.2f, forgetting %.2f. The run is in %s"
     log.info(summary, results["last"], results["avg"], results["forgetting"], config.run.dir)
     log_time(results)
+    if kept := describe_kept_images(results):
+        log.info("%s", kept)
     return results
 
 

@@ -57,6 +57,14 @@ def holds_images(path: Path, index: dict[str, Any]) -> bool:
         return False
 
 
+def count_images(path: Path) -> int:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return len(archive.namelist()) - 1
+    except (FileNotFoundError, zipfile.BadZipFile):
+        return 0
+
+
 def unpack_images(path: Path, classes: list[str], folder: Path) -> dict[str, list[list[str]]]:
     """Extract the archive into `folder`, and return the files' paths by kind and by class."""
     with _opened(path, classes) as (archive, index):
@@ -96,8 +104,6 @@ def _opened(path: Path, classes: list[str]) -> Iterator[tuple[zipfile.ZipFile, d
             if index["classes"] != classes:
                 raise UserError(f"The run in {path.parent} has not finished. {remedy}")
             yield archive, index
-    except FileNotFoundError as error:
-        raise UserError(f"The run in {path.parent} has not finished, or kept no images. {remedy}") from error
     except (zipfile.BadZipFile, KeyError) as error:
         raise UserError(f"{path} is damaged ({error}). {remedy}") from error
 

@@ -4,6 +4,8 @@ import fnmatch
 import json
 import logging
 import os
+import shutil
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
@@ -16,19 +18,21 @@ import yaml
 from filelock import Timeout
 
 from cpns.configs.errors import UserError
+from cpns.configs.machine_paths import with_paths, without_paths
 from cpns.configs.schema import Config, effective_config
-from cpns.engine.storage.checkpoint import Checkpoint, read_checkpoint
-from cpns.engine.storage.names import CHECKPOINTS, CONFIG, IMAGE_ARCHIVE, LOCK, RESULTS, TASKS
+from cpns.engine.storage.checkpoint import Checkpoint, read_checkpoint, without_confusion
+from cpns.engine.storage.names import CHECKPOINTS, CONFIG, FINGERPRINT, IMAGE_ARCHIVE, LOCK, RESULTS, TASKS
 from cpns.pipelines.locking import locked
 
 log = logging.getLogger("cpns")
+_DRAFT = ".cpns-draft"
 
 
 class RunFolder:
     """Reads and writes one run's files. Only the first rank uses it, so other nodes need not see them."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+        self.path = Path(os.path.expanduser(path))
         self.image_archive = self.path / IMAGE_ARCHIVE
         self._checkpoints = self.path / CHECKPOINTS
         self._still_claimed: Callable[[], bool] | None = None
@@ -37,9 +41,9 @@ class RunFolder:
     def claim(self, empty: bool = False) -> Iterator[None]:
         """Lock the folder against other processes. With `empty`, none may have left a checkpoint in it."""
         stack = ExitStack()
-        if not self._checkpoints.is_dir() or not (
-            self._oldest_first() or (self.path / "tensorboard").is_dir()
-        ):
+        # A run writes one of these before its settings, and may die before its first checkpoint.
+        has_begun = any((self.path / name).exists() for name in (FINGERPRINT, "tensorboard"))
+        if not self._checkpoints.is_dir() or not (has_begun or self._oldest_first()):
             for name in (CONFIG, RESULTS, IMAGE_ARCHIVE):
                 if (self.path / name).exists():
                     raise UserError(f"{self.path} holds a {name} that is no run's. Use another folder.")
@@ -56,8 +60,9 @@ class RunFolder:
             stack.callback(setattr, self, "_still_claimed", None)
             if empty and self.has_checkpoints():
                 raise UserError(f"Another process has begun a run in {self.path}. Run the command again.")
-            for left_by_a_killed_writer in self._checkpoints.glob("*.partial"):
-                left_by_a_killed_writer.unlink()
+            unfinished = [*self._checkpoints.glob("*.partial"), *(self.path / TASKS).glob("task-*.partial")]
+            for left_by_a_killed_writer in (*unfinished, self.path / f"{IMAGE_ARCHIVE}.partial"):
+                left_by_a_killed_writer.unlink(missing_ok=True)
             yield
 
     def _require_claim(self) -> None:
@@ -72,15 +77,19 @@ class RunFolder:
 
     def read_config(self) -> dict[str, Any]:
         """Return the settings of the newest start, or else those of the newest checkpoint."""
-        try:
-            stored = yaml.safe_load((self.path / CONFIG).read_bytes())
-        except (OSError, yaml.YAMLError):
-            stored = None
-        if isinstance(stored, dict) and stored.keys() >= asdict(Config()).keys():
+        if stored := self.read_config_file():
             return stored
         if checkpoint := self.read_checkpoint():
             return checkpoint["config"]
         raise UserError(f"{self.path} is not a run's folder. Give the one that holds config.yaml.")
+
+    def read_config_file(self) -> dict[str, Any] | None:
+        """Return the settings in `config.yaml`, or None if that is missing or damaged."""
+        try:
+            stored = yaml.safe_load((self.path / CONFIG).read_bytes())
+        except (OSError, yaml.YAMLError):
+            return None
+        return stored if isinstance(stored, dict) and stored.keys() >= asdict(Config()).keys() else None
 
     def write_results(self, results: dict[str, Any]) -> None:
         self._require_claim()
@@ -104,19 +113,29 @@ class RunFolder:
         _save(checkpoint, self.path / TASKS / _file_of(len(checkpoint["history"])))
 
     def stored_tasks(self) -> list[int]:
-        return sorted(int(path.stem.removeprefix("task-")) for path in (self.path / TASKS).glob("task-*.pt"))
+        """List the tasks in `tasks/`, without any that an earlier run in this folder has left."""
+        tasks = sorted(int(path.stem.removeprefix("task-")) for path in (self.path / TASKS).glob("task-*.pt"))
+        newest = self._newest_if_readable() if tasks else None
+        return [task for task in tasks if _leads_to(self._read(self.path / TASKS / _file_of(task)), newest)]
 
     def read_task(self, task: int) -> Checkpoint:
         """Return the checkpoint after a task, counted from 1."""
         paths = [
             path for part in (CHECKPOINTS, TASKS) if (path := self.path / part / _file_of(task)).exists()
         ]
-        if checkpoint := next(filter(None, map(read_checkpoint, paths)), None):
-            return checkpoint
+        for path in paths:
+            if checkpoint := self._read(path):
+                if path.parent.name == TASKS and not _leads_to(checkpoint, self._newest_if_readable()):
+                    raise UserError(
+                        f"{path} is left from another training in that folder, and is not this run's task "
+                        f"{task}. Train the run in a new folder, with run.keep_tasks=true."
+                    )
+                return checkpoint
         if paths:
             raise UserError(f"{paths[0]} is damaged.")
         newest = finished_checkpoint(self.path)
-        if not 1 <= task <= (tasks := len(newest["history"])):
+        tasks = len(newest["history"])
+        if not 1 <= task <= tasks:
             raise UserError(
                 f"The run in {self.path} has finished the tasks 1 to {tasks}, and no task {task}."
             )
@@ -147,7 +166,7 @@ class RunFolder:
         """Return the newest readable checkpoint or, with `finished_task`, the newest that ends a task."""
         paths = [path for path in self._oldest_first() if not (finished_task and "_step" in path.name)]
         for path in reversed(paths):
-            if checkpoint := read_checkpoint(path):
+            if checkpoint := self._read(path):
                 return checkpoint
             log.warning("%s is damaged, so what was learnt since the checkpoint before it is lost.", path)
         if paths and paths != self._oldest_first():
@@ -160,6 +179,15 @@ class RunFolder:
             )
         return None
 
+    def _newest_if_readable(self) -> Checkpoint | None:
+        return next(filter(None, map(read_checkpoint, reversed(self._oldest_first()))), None)
+
+    def _read(self, path: Path) -> Checkpoint | None:
+        """Read a checkpoint, and give its settings this machine's paths, which only `config.yaml` holds."""
+        if (checkpoint := read_checkpoint(path)) and (local := self.read_config_file()):
+            checkpoint["config"] = with_paths(checkpoint["config"], local)
+        return checkpoint
+
     def _oldest_first(self) -> list[Path]:
         """List the checkpoints. `glob` would find nothing in a folder that it fails to list."""
         names = os.listdir(self._checkpoints) if self._checkpoints.is_dir() else []
@@ -170,7 +198,15 @@ def _file_of(tasks: int) -> str:
     return f"task-{tasks:04d}.pt"
 
 
+def _leads_to(kept: Checkpoint | None, newest: Checkpoint | None) -> bool:
+    """Return False if `newest` has not gone through the tasks of `kept`. Their times tell runs apart."""
+    if kept is None or newest is None:
+        return True
+    return without_confusion(newest["history"][: len(kept["history"])]) == without_confusion(kept["history"])
+
+
 def _save(checkpoint: Checkpoint, path: Path) -> None:
+    checkpoint = checkpoint | {"config": without_paths(checkpoint["config"])}
     torch.save(checkpoint, content := BytesIO())  # straight into a file, it would hide why a write failed
     with atomic_write(path) as file:
         file.write(content.getbuffer())
@@ -191,6 +227,26 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+@contextmanager
+def new_run_folder(out: Path) -> Iterator[RunFolder]:
+    """Yield a hidden folder that becomes the run `out` once it is whole. Remove those of killed attempts."""
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise UserError(f"{out} exists already. Choose another --out.")
+    out = out.resolve()
+    for abandoned in out.parent.glob(f".*{_DRAFT}"):
+        with suppress(Timeout, OSError), locked(abandoned / LOCK, wait=False):
+            shutil.rmtree(abandoned)
+    draft = out.with_name(f".{uuid.uuid4().hex}{_DRAFT}")
+    draft.mkdir(parents=True)
+    try:
+        with locked(draft / LOCK):
+            with (folder := RunFolder(draft / "run")).claim():
+                yield folder
+            os.replace(folder.path, out)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def finished_checkpoint(run: str | os.PathLike[str], task: int | None = None) -> Checkpoint:

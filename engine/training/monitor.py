@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from tqdm import tqdm
@@ -39,7 +40,8 @@ class Monitor:
             from torch.utils.tensorboard import SummaryWriter
 
             # `purge_step` hides what an interrupted attempt logged after its last checkpoint.
-            self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=steps_done + 1)
+            with patch("socket.gethostname", return_value="cpns"):  # TensorBoard names its file for the host
+                self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=steps_done + 1)
 
     def scalars(self, values: dict[str, float], prefix: str) -> None:
         if self._writer:

@@ -73,6 +73,12 @@ def test_another_run_gets_another_folder_and_both_are_found_again(change):
     assert (folder_of(*OWN, change), folder_of(*OWN)) == (changed, plain)
 
 
+def test_a_file_of_the_class_order_is_found_under_another_spelling(tmp_path):
+    found = folder_of(*OWN, "scenario.order=order.yaml")
+    assert folder_of(*OWN, f"scenario.order={tmp_path}/./order.yaml") == found
+    assert folder_of(*OWN, "scenario.order=other/order.yaml") != found
+
+
 def test_a_benchmark_is_found_where_it_is_looked_for_by_default(monkeypatch):
     monkeypatch.setenv("CPNS_DATA", "sets")
     assert folder_of("+exp=cifar100_der") == folder_of("+exp=cifar100_der", "data.root=sets/cifar100")
@@ -101,6 +107,12 @@ def test_a_normalisation_that_was_named_is_not_taken_for_the_backbones():
     assert folder_of(*photos) != named
     shutil.rmtree("runs")
     first_release = store("first", *of_the_dataset, "data.transparency=drop", "data.bit_depth=16")
+    assert folder_of(*photos) != first_release  # a later release has these two only if they were named
+    shutil.rmtree("runs/folder_der_seed1_1")
+    file = Path(first_release, "config.yaml")
+    file.write_text((whole := file.read_text()).replace("  transparency: drop\n  bit_depth: 16\n", ""))
+    assert folder_of(*photos) == first_release
+    file.write_text(whole)  # as going on with it does
     assert folder_of(*photos) == first_release
 
 
@@ -139,6 +151,7 @@ def test_a_run_that_was_edited_or_added_to_is_not_taken():
     added = shutil.copytree(ROOT / "tests/fixtures/v1/tagfex-cpns", "runs/added")  # it has no run.source
     (file,) = Path(added, "checkpoints").iterdir()
     assert folder_of(*FIXTURES) == added
+    Path(added, "requested.yaml").unlink()  # which only a folder that was matched has
     torch.save(torch.load(file, weights_only=True) | {"inherited_tasks": 1}, file)
     assert folder_of(*FIXTURES) != added
 
@@ -166,7 +179,7 @@ def test_only_the_likely_one_of_many_folders_is_read_in_full(monkeypatch):
         Path(f"runs/{index}/checkpoints").mkdir(parents=True)
         Path(f"runs/{index}/config.yaml").write_text(yaml.safe_dump(settings))
     restored, restore = [], lookup.restore_config
-    monkeypatch.setattr(lookup, "restore_config", lambda stored: restored.append(1) or restore(stored))
+    monkeypatch.setattr(lookup, "restore_config", lambda *a, **k: restored.append(1) or restore(*a, **k))
     assert folder_of(*OWN) == wanted and len(restored) == 1
 
 

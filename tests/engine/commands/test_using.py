@@ -83,7 +83,7 @@ def test_adding_twice_keeps_the_labels_the_source_and_the_old_classes(orphan, tm
     assert (results["classes"], results["task_sizes"], results["inherited_tasks"]) == (NAMES, [2, 1, 1, 2], 3)
     *old, new = results["matrix"][-1]
     printed = capsys.readouterr().out
-    assert f"Old classes (4): {np.average(old, weights=[2, 1, 1]):.1f} % of 32 held-out images" in printed
+    assert f"Old classes (4): {np.average(old, weights=[2, 1, 1]):.1f} % of 20 held-out images" in printed
     assert f"New classes (2): {new:.1f} % of 16 held-out images" in printed
     found = predictions(capsys, tmp_path / "third", write_digits(tmp_path / "all", range(6)))
     assert np.mean([row["label"] == Path(row["path"]).parent.name for row in found]) > 0.7
@@ -99,7 +99,7 @@ def test_a_run_keeps_its_exemplars_and_other_images_to_test_on(orphan):
             }
             for kind in ("exemplars", "held_out")
         }
-    assert (len(kept["exemplars"]), len(kept["held_out"])) == (24, 24)
+    assert (len(kept["exemplars"]), len(kept["held_out"])) == (24, 15)
     assert not kept["exemplars"] & kept["held_out"]
 
 
@@ -127,11 +127,10 @@ def test_add_goes_on_from_any_method_and_resumes(tmp_path, method, plugin):
     assert list(map(len, exemplars_of(tmp_path / "whole"))) == exemplars
 
 
-def test_a_folder_that_names_a_known_class_is_left_out(orphan, tmp_path, caplog):
+def test_a_known_class_may_stay_in_the_folder_if_it_has_no_new_image(orphan, tmp_path):
     data = write_digits(tmp_path / "data", [2, 3])
     Image.new("RGB", (90, 50)).save(data / "aardvark/0.png")  # and one of another size is cut to fit
     assert cpns("add", orphan, "--data", data, "--out", tmp_path / "new", "train.max_steps=1", *ON_CPU) == 0
-    assert "knows already: zebra" in caplog.text
     assert checkpoint_of(tmp_path / "new")["image_counts"] == [8, 8, 8, 32]
 
 
@@ -157,7 +156,7 @@ def test_mistakes_are_named_in_a_few_lines(orphan, tmp_path, capsys):
         (("train", "+exp=folder", f"data.root={new}", f"run.dir={new / 'runs/a'}"), "must lie outside"),
         (("add", orphan, "--data", new, "--out", known), "images.zip that is no run's"),
         (("predict", damaged, new), "again to repair it"),
-        (("add", unfinished, "--data", new, *out), "has not finished"),
+        (("add", unfinished, "--data", new, *out), "run.keep_images=true"),
         (("predict", new, new), "not a run's folder"),
         (("predict", orphan, tmp_path / "nothing.jpg"), "nothing.jpg"),
         (("predict", orphan, new, "--top", "0"), "1 or more"),
@@ -165,7 +164,7 @@ def test_mistakes_are_named_in_a_few_lines(orphan, tmp_path, capsys):
     ]:
         assert cpns(*arguments) == 1
         error = capsys.readouterr().err
-        assert message in error and len(error.splitlines()) <= 3, error
+        assert message in error and len(error.splitlines()) <= 4, error
     assert not (tmp_path / "out").exists()
 
 

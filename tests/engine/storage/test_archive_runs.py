@@ -34,7 +34,7 @@ def roots(tmp_path_factory):
 
 
 def learn(run, root, *settings):
-    train(run, *SETTINGS, f"data.root={root}", "scenario.max_tasks=2", *settings)
+    train(run, *SETTINGS, f"data.root={root}", "scenario.max_tasks=2", "run.keep_images=true", *settings)
     return run
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from cpns.configs.compose import load_config
@@ -143,7 +144,9 @@ def test_an_exemplar_that_was_removed_leaves_the_others_as_they_were(tmp_path):
 def test_a_run_without_a_fingerprint_survives_a_removal_and_keeps_its_archive(tmp_path):
     data, run = write_classes(tmp_path / "data"), tmp_path / "run"
     assert learn(data, run, "scenario.max_tasks=1") == 0
-    (run / "fingerprint.npz").unlink(missing_ok=True)
+    (run / "fingerprint.npz").unlink()
+    (file,) = (run / "checkpoints").iterdir()
+    torch.save(torch.load(file, weights_only=True) | {"learnt_digests": None}, file)  # as the first release
     before = (run / "images.zip").read_bytes()
     other = write_classes(tmp_path / "other")
     assert learn(other, run, "scenario.max_tasks=1", "run.held_out_per_class=1") == 0

@@ -14,7 +14,7 @@ from support import ON_CPU, SMALLEST, TINY, checkpoint_of, results_of, train
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    train(folder := tmp_path_factory.mktemp("finished"), *SMALLEST)
+    train(folder := tmp_path_factory.mktemp("finished"), *SMALLEST, "run.keep_images=true")
     return folder
 
 

@@ -278,12 +278,13 @@ def test_ctrl_c_while_the_loaders_workers_start_leaves_none_to_wait_for(tmp_path
 
 
 def test_a_finished_command_writes_its_images_again_only_if_they_are_damaged_or_others(unbroken, tmp_path):
-    kept = shutil.copytree(unbroken, tmp_path / "run") / "images.zip"
+    kept, keep = shutil.copytree(unbroken, tmp_path / "run") / "images.zip", "run.keep_images=true"
+    train(kept.parent, keep)
     content, written = kept.read_bytes(), kept.stat().st_ino
-    train(kept.parent)
+    train(kept.parent, keep)
     assert kept.stat().st_ino == written
     kept.write_bytes(content.replace(b"IDAT", b"IDAX", 1))
-    train(kept.parent)
+    train(kept.parent, keep)
     assert b"IDAX" not in kept.read_bytes()
-    train(kept.parent, "run.held_out_per_class=1")
+    train(kept.parent, keep, "run.held_out_per_class=1")
     assert kept.stat().st_size < len(content)
