@@ -159,6 +159,8 @@ class ModelSettings(Settings):
     strides: list[int] | None = setting([2, 2, 1, 2, 1], POSITIVE, at_most(64))
     init: str = setting("published", one_of("published", "pytorch"))
     pretrained: bool = True
+    # As JSON, for timm/local-dir: and timm/hf-hub:. A run fills it in, and then needs that source no more.
+    architecture: str | None = setting(None, mutable=True)
     _target_: str | None = None  # a `Backbone`, and its keywords
     options: dict[str, Any] = setting({})
 
@@ -234,6 +236,7 @@ class RuntimeSettings(Settings):
     cudnn_benchmark: bool = True
     reuse_cpu_memory: bool = True
     winograd: bool = True
+    tune_timm: bool = True
 
 
 @dataclass

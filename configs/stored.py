@@ -1,6 +1,5 @@
 """Turns the settings that a run has stored into a `Config` again."""
 
-import re
 from collections.abc import Collection, Sequence
 from copy import deepcopy
 from dataclasses import asdict
@@ -11,9 +10,10 @@ import yaml
 
 from cpns.configs import presets
 from cpns.configs.compose import to_config
+from cpns.configs.epochs import follow_epochs
 from cpns.configs.errors import UserError, did_you_mean
 from cpns.configs.fields import flatten
-from cpns.configs.overrides import parse_values, split_overrides
+from cpns.configs.overrides import as_plain_text, parse_values, split_overrides
 from cpns.configs.schema import Config, keys_where
 from cpns.configs.targets import CODE_SECTIONS, require_trusted
 
@@ -33,12 +33,15 @@ def restore_config(
     interpolated, and it is refused if it names outside code in a section whose class the caller `builds`.
     That code is allowed under `trusting_code`, or if it is `named` here or in the overrides.
     """
-    given, values = split_overrides(overrides), _as_plain_text(stored)
+    given, values = split_overrides(overrides), as_plain_text(stored)
     values["data"] = _AS_EARLIER_RELEASES_READ | values["data"]
     if (runtime := given.pop("runtime", None)) is not None:
         if runtime not in (known := presets.options("runtime")):
             raise UserError(f"Unknown runtime {runtime!r}. Choose from {', '.join(known)}.")
         values["runtime"] = yaml.safe_load((presets.FOLDER / f"runtime/{runtime}.yaml").read_bytes()) or {}
+        values["runtime"]["sync_batchnorm"] = stored["runtime"].get(
+            "sync_batchnorm", False
+        )  # no mere rounding
     known = [*flatten(asdict(Config())), *flatten(stored)]
     for key, text in given.items():
         if key in ("method", "plugin"):
@@ -58,6 +61,7 @@ def restore_config(
     for section, name in places:
         values[section].pop(name, None)
     config = to_config(values, given, is_stored=True)
+    follow_epochs(config, flatten(stored), given)
     for section, name in places:
         text = parsed.get(f"{section}.{name}", stored[section].get(name))
         setattr(getattr(config, section), name, deepcopy(text))
@@ -69,12 +73,3 @@ def restore_config(
 def stored_settings(stored: dict[str, Any]) -> dict[str, Any]:
     """Return the stored settings with today's defaults, to be compared or shown, and never to be built."""
     return asdict(restore_config(stored, builds=()))
-
-
-def _as_plain_text(value: Any) -> Any:
-    """Return a copy in which every `${` is escaped for OmegaConf, with the backslashes before it."""
-    if isinstance(value, dict):
-        return {key: _as_plain_text(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_as_plain_text(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

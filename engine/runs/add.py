@@ -37,6 +37,7 @@ from cpns.engine.storage.image_archive import unpack_images, write_images
 from cpns.engine.storage.run_folder import RunFolder, finished_checkpoint
 from cpns.engine.training.progress import log_time
 from cpns.pipelines.datasets.image_folder import load_folder
+from cpns.pipelines.datasets.names import require_distinct
 from cpns.pipelines.index import ImageSet, name_list, nfc
 from cpns.pipelines.scan import scan_images
 from cpns.pipelines.scenario import Scenario, Task
@@ -82,6 +83,7 @@ def _added_config(source: Checkpoint, overrides: Sequence[str]) -> Config:
     if not config.data.is_user_data:  # a benchmark has shown the model neither kind of picture
         config.data.transparency = config.data.transparency if "data.transparency" in given else "auto"
         config.data.bit_depth = config.data.bit_depth if "data.bit_depth" in given else None
+        config.augment.flip = config.augment.flip and "augment.flip" in given  # arrows have a direction
     if config.method.name == "joint":
         raise UserError("method=joint needs all the old images, which a run does not keep. Use `cpns train`.")
     config.data._target_, config.data.options = None, {}
@@ -131,7 +133,9 @@ def extend_scenario(
     dataset = load_folder(root, min_classes=1, resuming=resuming, settings=config.data)
     known = set(map(nfc, source["classes"]))
     new_names = [name for name in dataset.class_names if name not in known]
-    _require_distinct(new_names, source["classes"])
+    if config.data.layout != "legacy":  # the source's own classes may be alike, as an earlier release allowed
+        spellings = {" ".join(name.casefold().split()): name for name in known}
+        require_distinct([*spellings.values(), *new_names], f"{root}, with the run,")
     config.scenario.increment = config.scenario.increment or max(1, len(new_names))
     names, tasks = source["classes"] + new_names, _tasks(source, len(new_names), config.scenario.increment)
     label_of = {nfc(name): label for label, name in enumerate(names)}
@@ -151,16 +155,6 @@ def extend_scenario(
     files = _old_images(source_folder, source, stack)
     learnt = learnt_digests(source_folder.path, source)
     return _with_old_images(scenario, files), source | {"memory": _memory_of(files), "learnt_digests": learnt}
-
-
-def _require_distinct(new_names: list[str], classes: list[str]) -> None:
-    known = {nfc(name).casefold().strip(): name for name in classes}
-    for name in new_names:
-        if twin := known.get(name.casefold().strip()):
-            raise UserError(
-                f"The run has a class {twin!r}, and the new images have {name!r}. "
-                "Spell them alike if they are one class, and name them apart if they are two."
-            )
 
 
 def _refuse_more_photos(scenario: Scenario, run: Path, source: Checkpoint, config: Config) -> None:

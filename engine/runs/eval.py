@@ -78,9 +78,9 @@ def _settings(run: Path, checkpoint: Checkpoint, settings: Sequence[str], on_oth
     require_changeable("eval", given)
     if not on_other_images and (keys := given.keys() & READING.keys()):
         raise UserError(f"{min(keys)} cannot change for the run's own images. Name a folder to score it on.")
-    if (local := RunFolder(run).read_config_file()) and (
-        changes := changed_settings(stored_settings(checkpoint["config"]), stored_settings(local))
-    ):
+    local = RunFolder(run).read_config_file() or checkpoint["config"]
+    changes = changed_settings(stored_settings(checkpoint["config"]), stored_settings(local))
+    if changes := {key: values for key, values in changes.items() if key not in _RUNTIME}:
         raise UserError(
             f"{run / CONFIG} contradicts the run's checkpoint: {describe_changes(changes)}. Undo that edit."
         )

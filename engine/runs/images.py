@@ -112,7 +112,8 @@ def compare_images(
         _in_current_layout(scenario, stored, read_unreadable(folder)) if stored else (scan.records, set())
     )
     unreadable |= _keys_of(scenario, scan.faults)
-    match = match_images(known, scan.records, len(counts), unreadable, scenario.has_test_split)
+    is_our_split = scenario.evaluated_on in ("held-out", "validation")
+    match = match_images(known, scan.records, len(counts), unreadable, is_our_split)
     if match.changes:
         _refuse(folder, [_describe(scenario, label, changes) for label, changes in match.changes.items()])
     return match, stored
@@ -222,7 +223,7 @@ def match_images(
     found: dict[str, FileRecords],
     classes: int,
     unreadable: ImageKeys,
-    has_test_split: bool = True,
+    is_our_split: bool = False,
 ) -> Match:
     """Match the `found` images with the `stored` ones, in the `classes` that the run has seen so far."""
     today = np.concatenate([found[split] for split in SPLITS])
@@ -237,7 +238,7 @@ def match_images(
         then = {split: stored[split][stored_rows[split].get(label, none)] for split in SPLITS}
         now = {split: first_row[split] + found_rows[split].get(label, none) for split in SPLITS}
         if label < classes and not all(np.array_equal(then[split], today[now[split]]) for split in SPLITS):
-            now, changes[label] = _match_class(then, now, today, unreadable, has_test_split)
+            now, changes[label] = _match_class(then, now, today, unreadable, is_our_split)
         for split in SPLITS:
             rows[split].append(now[split])
             removed[split].append(then[split][np.flatnonzero(now[split] < 0)])
@@ -254,7 +255,7 @@ def _match_class(
     now: dict[str, NDArray[np.intp]],
     today: FileRecords,
     unreadable: ImageKeys,
-    has_test_split: bool,
+    is_our_split: bool,
 ) -> tuple[dict[str, NDArray[np.intp]], list[tuple[str, int]]]:
     spare = {
         split: dict(zip(today["key"][now[split]].tolist(), now[split].tolist(), strict=True))
@@ -266,7 +267,7 @@ def _match_class(
     changes = []
     for split, other in (SPLITS, SPLITS[::-1]):
         for place, (label, key, size, content) in enumerate(then[split].tolist()):
-            if (may_move or not has_test_split) and rows[split][place] < 0:
+            if (may_move or is_our_split) and rows[split][place] < 0:
                 rows[split][place] = spare[other].pop(key, -1)
             if (label, key) in unreadable:
                 continue

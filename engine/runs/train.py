@@ -13,6 +13,7 @@ import torch
 from cpns.configs.errors import UserError, is_out_of_memory
 from cpns.configs.fields import flatten
 from cpns.configs.identity import ANY_NUMBER, make_paths_absolute
+from cpns.configs.methods import METHODS
 from cpns.configs.schema import Config
 from cpns.configs.warning_log import collecting_warnings
 from cpns.engine.closed_form.learner import ClosedFormLearner
@@ -67,7 +68,7 @@ def run(
 ) -> dict[str, Any]:
     """Train what the folder `run.dir` still lacks, and return what `results.json` then holds."""
     folder, signals = RunFolder(str(config.run.dir)), StopSignals()
-    with _explaining_exhaustion(folder), pillow_limits(), signals.listening(), ExitStack() as stack:
+    with _explaining_exhaustion(config, folder), pillow_limits(), signals.listening(), ExitStack() as stack:
         logged = stack.enter_context(collecting_warnings())
         start = find_start(config, folder, ranks, stack, added)
 
@@ -185,17 +186,17 @@ def _make_trainer(
 
 
 @contextmanager
-def _explaining_exhaustion(folder: RunFolder) -> Iterator[None]:
+def _explaining_exhaustion(config: Config, folder: RunFolder) -> Iterator[None]:
     """Turn running out of memory or of disk space into a message that says what to do."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if not (isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error)):
             raise
-        raise UserError(
-            "Out of memory. Use more ranks, or lower train.batch_size, eval.batch_size or data.image_size.\n"
-            + str(error).partition("\n")[0]
-        ) from error
+        advice = "Use more ranks, or lower train.batch_size, eval.batch_size or data.image_size."
+        if config.method.name in METHODS and "train" in METHODS[config.method.name].ignores:
+            advice = "Lower method.columns, if the method has it, or choose a smaller model.backbone."
+        raise UserError(f"Out of memory. {advice}\n" + str(error).partition("\n")[0]) from error
     except (OSError, UserError) as error:
         if getattr(error.__cause__ or error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
             raise

@@ -1,13 +1,16 @@
 """`eval`, `add` and `--plan` say only what holds for the run and the images at hand."""
 
 import shutil
+from dataclasses import asdict
 
 import pytest
 import yaml
 from PIL import Image
 
+from cpns.configs.compose import load_config
 from cpns.configs.errors import UserError
 from cpns.engine import api
+from cpns.engine.runs.add import _added_config
 from cpns.engine.storage import run_folder
 from cpns.engine.storage.run_folder import RunFolder, new_run_folder
 from folders import CLASSES, SMALL, command, files_of, noise, save, write_classes
@@ -137,7 +140,7 @@ def test_add_refuses_what_a_trained_network_would_not_learn(home, tmp_path):
     with pytest.raises(UserError, match=r"classes that the run knows: ant \(1\), cat \(1\)\."):
         add()
     assert files_of(out) == before
-    with pytest.raises(UserError, match="class 'ant', and the new images have 'Ant'"):
+    with pytest.raises(UserError, match="letter case or spaces: 'ant', 'Ant'"):
         api.add(home / "trained", write_classes(tmp_path / "cased", ["Ant"]), tmp_path / "other", *ON_CPU)
 
 
@@ -192,3 +195,10 @@ def test_a_new_folder_appears_whole_and_removes_only_abandoned_drafts(tmp_path):
             _ = 1 / 0
         assert not abandoned.exists() and not (tmp_path / "first").exists()
     assert list(tmp_path.iterdir()) == [tmp_path / "first"] and results_of(tmp_path / "first") == {}
+
+
+def test_add_scales_the_milestones_and_mirrors_no_photo_for_a_benchmarks_sake():
+    stored = asdict(load_config(["+exp=cifar100_der_cpns"]))
+    config = _added_config({"config": stored}, ["train.later.epochs=34"])
+    assert (config.train.later.milestones, config.augment.flip) == ([16, 24, 30], False)
+    assert _added_config({"config": stored}, ["augment.flip=true"]).augment.flip
