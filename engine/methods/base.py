@@ -6,7 +6,7 @@ To add a method, write a `Method` in a file of this folder, and give it an entry
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -18,6 +18,16 @@ from cpns.engine.methods.batch import Batch
 from cpns.engine.models.backbones import Extractor
 from cpns.engine.models.heads import Classifier
 from cpns.pipelines.scenario import Task
+
+# The images of a stage or a pass:
+#   all        the new classes and the exemplars
+#   new        the new classes alone
+#   exemplars  the exemplars of the old classes alone
+#   balanced   those, and as many images of each new class, which are chosen as exemplars are
+#   reserved   the images of `Method.reserved_share`
+#   seen       every image of the classes so far, for an upper bound
+StageData = Literal["all", "new", "exemplars", "balanced", "reserved", "seen"]
+PerBatch = Callable[[Tensor, Tensor], Sequence[Tensor]]  # from images [b, 3, size, size] and labels [b]
 
 
 @dataclass
@@ -47,13 +57,30 @@ class Group:
         self.schedule.validate(only=("optimizer", "decay"))
 
 
+class BatchMeans(Protocol):
+    def __call__(
+        self, function: PerBatch, data: StageData = "new", *, augmented: bool = False, gradients: bool = False
+    ) -> list[Tensor]:
+        """Call `function` on each batch of an epoch, and return the mean of each of its results, in float64.
+
+        Ranks share out the batches, so `function` must keep nothing itself. The method is in eval mode and in
+        float32. With `gradients`, every parameter requires one. Without any image, the list is empty.
+        """
+
+
+def _without_images(function: PerBatch, data: StageData = "new", **_: bool) -> list[Tensor]:
+    raise RuntimeError("This TaskData has no images to pass over.")
+
+
 @dataclass(frozen=True)
 class TaskData:
-    """What a stage may learn about the task's training images before it starts. All ranks see the same."""
+    """What a method may learn about the task's training images around a stage. All ranks see the same."""
 
     counts: Tensor  # [seen classes]: the images that each has in this task, exemplars for an old one
     new_labels: Tensor  # [n], of the new classes' images
-    new_features: Callable[[Extractor], Tensor]  # [n, width], of those images without augmentation
+    # From one or more extractors to their joined features [n, Σ width] of those images, without augmentation.
+    new_features: Callable[..., Tensor]
+    batch_means: BatchMeans = _without_images
 
 
 class Labelled(NamedTuple):
@@ -71,18 +98,17 @@ class Stage:
     epochs: int
     groups: Sequence[Group]
     loss: Callable[[Batch], Losses]
-    # The new classes and the memory; the new classes alone; the images of `Method.reserved_share`; or, for a
-    # bound, every image of the classes so far.
-    data: Literal["all", "new", "reserved", "seen"] = "all"
+    data: StageData = "all"  # a stage without any image is skipped
     views: int = 1
     # Fixed extractors whose features the loss reads. The feature bank may answer for `frozen` with another
     # view of the image; `teachers` always see the very view that is being trained on.
     frozen: Sequence[Extractor] = ()
     teachers: Sequence[Extractor] = ()
-    # Both run without gradients, and must write to parameters and buffers in place: a checkpoint holds
+    # These run without gradients, and must write to parameters and buffers in place: a checkpoint holds
     # nothing else, and a captured step keeps reading the same memory.
     prepare: Callable[[TaskData], None] = lambda data: None
     before_epoch: Callable[[], None] = lambda: None
+    conclude: Callable[[TaskData], None] | None = None  # after the last step
 
     def __post_init__(self) -> None:
         check_literals(self, Stage)
@@ -107,7 +133,7 @@ class Method(nn.Module, ABC):
 
     All that must outlive a task is a submodule, a parameter or a buffer.
     A checkpoint is restored by calling `grow` and `finish` for each finished task, with no training between
-    them, and then loading the weights. So neither may need data; `Stage.prepare` has it.
+    them, and then loading the weights. So neither may need data. A stage's `prepare` and `conclude` have it.
     """
 
     rule: Literal["head", "nme"] = "head"  # the prediction rule that the method's paper reports
@@ -149,6 +175,13 @@ class Method(nn.Module, ABC):
 
     def finish(self, task: Task) -> None:
         """End the task. It runs after the last stage, before herding and evaluation."""
+
+    def choose_exemplars(self, label: int, features: Tensor, count: int) -> Tensor | None:
+        """Return the rows of one new class's `features` [n, width] to keep, or None to choose by herding.
+
+        Give `count` rows or more, best first, since later tasks keep fewer. Only the first rank is asked.
+        """
+        return None
 
     @abstractmethod
     def classifier(self) -> Classifier:

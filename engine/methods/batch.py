@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cpns.engine.models.backbones import pool
+from cpns.engine.models.blocks import Branch, feature_maps
 from cpns.engine.runtime.ranks import Ranks
 from cpns.pipelines.sampler import rank_slice
 
@@ -31,8 +33,14 @@ class Batch:
         kernels: str,
         run_trained: Callable[[Sequence[nn.Module], Tensor], list[Tensor]],
         await_fixed: Callable[[], tuple[list[Tensor], list[Tensor]]],
+        frozen_in_step: Sequence[nn.Module] = (),
     ) -> None:
-        """Wrap this rank's `images`. `image_labels` has one label for each image of the *global* batch."""
+        """Wrap this rank's `images`. `image_labels` has one label for each image of the *global* batch.
+
+        `frozen_in_step` is `Stage.frozen`, if those run here and `await_fixed` lacks their features.
+        """
+        self._frozen_in_step = frozen_in_step
+        self._trunk_maps: dict[bool, dict[nn.Module, Tensor]] = {False: {}, True: {}}  # by grad mode
         self._ranks, self._run_trained, self._await_fixed = ranks, run_trained, await_fixed
         self._global_images = len(image_labels)
         self._local = rank_slice(self._global_images, ranks.rank, ranks.world_size)
@@ -44,15 +52,30 @@ class Batch:
         self.kernels = kernels
 
     def maps(self, *extractors: nn.Module) -> list[Tensor]:
-        """Run extractors that are being trained, and return their last feature maps."""
+        """Run extractors, and return their last feature maps. A shared trunk runs once in a step."""
+        if any(isinstance(extractor, Branch) for extractor in extractors):
+            trunk_maps = self._trunk_maps[torch.is_grad_enabled()]
+            return list(feature_maps(extractors, self.images, self.run, trunk_maps))
         return self._run_trained(extractors, self.images)
+
+    def run(self, module: nn.Module, inputs: Tensor) -> Any:
+        """Run a costly module, such as `InnerMaps`, on any of this rank's rows, compiled as extractors are.
+
+        It may be trained or fixed, and may return a tensor or a list of them.
+        """
+        return self._run_trained([module], inputs)[0]
 
     def features(self, extractor: nn.Module) -> Tensor:
         return pool(self.maps(extractor)[0])
 
-    @property
+    @cached_property
     def frozen(self) -> list[Tensor]:
-        """The pooled features of `Stage.frozen`. Read them late: on a GPU they are still being computed."""
+        """The pooled features of `Stage.frozen`. Read them late: on a GPU they are still being computed.
+
+        They have a gradient only if they are branches of a trunk that the stage trains.
+        """
+        if self._frozen_in_step:
+            return [pool(feature_map) for feature_map in self.maps(*self._frozen_in_step)]
         return self._await_fixed()[0]
 
     @property

@@ -1,6 +1,6 @@
 """The frozen stack: extractors that no longer learn, rebuilt for inference alone."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 
 import torch
@@ -8,10 +8,9 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from cpns.engine.models.backbones import ConvNorm, Extractor, pool
+from cpns.engine.models.blocks import Branch, Forward, feature_maps
 from cpns.engine.models.fused import FusedExtractors, fuse_epilogues
 from cpns.pipelines.sampler import rank_slice
-
-Forward = Callable[[nn.Module, Tensor], Tensor]
 
 
 def fold_batchnorm(module: nn.Module) -> None:
@@ -44,7 +43,9 @@ class FrozenStack:
     ) -> None:
         self._dtype, self._memory_format, self._forward = dtype, memory_format, forward
         self.width = sum(extractor.width for extractor in extractors)
-        copies: list[nn.Module] = [deepcopy(extractor).eval() for extractor in extractors]
+        # In one call, so that what the extractors share is copied once.
+        copies: list[nn.Module] = [copy.eval() for copy in deepcopy(list(extractors))]
+        self._has_branches = any(isinstance(copy, Branch) for copy in copies)
         if fold:
             fold_batchnorm(nn.ModuleList(copies))  # before the cast, so that each weight is rounded once
         self._copies = list(fuse_epilogues(copies, kernels, join_stems)) if fuse else copies
@@ -62,7 +63,12 @@ class FrozenStack:
         self, images: Tensor, forward: Forward | None = None, lane: int = 0, lanes: int = 1
     ) -> Iterator[Tensor]:
         forward = forward or self._forward
-        for copy in self._copies[rank_slice(len(self._copies), lane, lanes)]:
+        copies = self._copies[rank_slice(len(self._copies), lane, lanes)]
+        if self._has_branches:  # on several streams, a trunk would run once for each
+            copies = [] if lane else self._copies
+        trunk_maps: dict[nn.Module, Tensor] = {}
+        for copy in copies:
             images = images.to(self._dtype, memory_format=self._memory_format)
             # Fused extractors leave the compiler nothing to do.
-            yield from copy(images) if isinstance(copy, FusedExtractors) else [forward(copy, images)]
+            is_fused = isinstance(copy, FusedExtractors)
+            yield from copy(images) if is_fused else feature_maps([copy], images, forward, trunk_maps)

@@ -4,6 +4,7 @@ The activations are then written once, where a separate pass would read and writ
 """
 
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from itertools import groupby
 from typing import Any
 
@@ -40,6 +41,7 @@ class _ConvRelu(nn.Module):
 class _Block(nn.Module):
     def __init__(self, inner: nn.Conv2d, outer: nn.Conv2d, shortcut: nn.Module) -> None:
         super().__init__()
+        shortcut = deepcopy(shortcut)  # another extractor may have it too
         self.inner, self.outer, self.shortcut = _ConvRelu(inner), _ConvRelu(outer), shortcut
         if isinstance(shortcut, nn.Conv2d):  # its bias would be a pass of its own
             self.outer.bias = nn.Parameter(self.outer.bias + shortcut.get_parameter("bias"))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from cpns.engine.models.backbones import Extractor, pool
+from cpns.engine.models.blocks import feature_maps
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
@@ -49,7 +50,7 @@ class Classifier(nn.Module):
         return self.read(self.features(images))
 
     def features(self, images: Tensor) -> Tensor:
-        return torch.cat([pool(extractor(images)) for extractor in self.extractors], dim=1)
+        return torch.cat([pool(each) for each in feature_maps(self.extractors, images)], dim=1)
 
     def size(self) -> int:
         """Count the parameters, including those that a solved head holds as buffers."""

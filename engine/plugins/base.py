@@ -7,6 +7,8 @@ from abc import abstractmethod
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from torch import Tensor
+
 from cpns.configs.errors import UserError
 from cpns.engine.methods.base import Losses, Method, Stage
 from cpns.engine.methods.batch import Batch
@@ -43,6 +45,9 @@ class Plugin(Method):
 
     def finish(self, task: Task) -> None:
         self.host.finish(task)
+
+    def choose_exemplars(self, label: int, features: Tensor, count: int) -> Tensor | None:
+        return self.host.choose_exemplars(label, features, count)
 
     def classifier(self) -> Classifier:
         return self.host.classifier()

@@ -48,7 +48,7 @@ class Cpns(Plugin):
 
         stages = []
         if self.settings.staged:
-            intra = replace(with_intra, name="intra", epochs=self.settings.intra_epochs)
+            intra = replace(with_intra, name="intra", epochs=self.settings.intra_epochs, conclude=None)
             stages.append(intra if self.settings.intra_replay else replace(intra, data="new"))
         if self.settings.staged and self.settings.inter:
             stages.append(
@@ -90,7 +90,8 @@ class Cpns(Plugin):
             inter_inputs = {
                 "logits": losses.logits,
                 "new_weight": self.host.head.weight[:, -self.host.newest.width :],
-                "projected": self.projector(torch.cat(batch.frozen, dim=1)),
+                # A host that trains a shared trunk must not ease the projection by changing the old features.
+                "projected": self.projector(torch.cat(batch.frozen, dim=1).detach()),
                 "num_old": task.num_old,
                 "labels": batch.labels,
             }

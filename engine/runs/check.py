@@ -17,9 +17,18 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cpns.configs.schema import Config
-from cpns.engine.methods.base import Losses, Method, Stage
+from cpns.engine.memory.exemplars import own_choice
+from cpns.engine.methods.base import Losses, Method, PerBatch, Stage, StageData, TaskData
 from cpns.engine.methods.build import grow
-from cpns.engine.methods.probe import ALONE, agree, stage_losses, synthetic_batch, trained_modules
+from cpns.engine.methods.probe import (
+    ALONE,
+    agree,
+    stage_losses,
+    synthetic_batch,
+    synthetic_data,
+    trained_modules,
+)
+from cpns.engine.models.blocks import Branch
 from cpns.engine.runs.setup import set_up
 from cpns.engine.runs.start import Start
 from cpns.engine.runs.train import run
@@ -39,16 +48,22 @@ def check_method(config: Config) -> list[str]:
     """Return a sentence for each problem that the method and the plug-in of `config` have."""
     found: dict[str, str] = {}  # where each problem first showed
     seen: list[Losses] = []
-    method = set_up(config, ALONE, Start()).method
+    method, size = set_up(config, ALONE, Start()).method, config.data.image_size
     for task in split_into_tasks(8, None, [3, 2, 3]):
         grow(method, task, config.seed)
         with torch.no_grad():
             for parameter in method.double().parameters():  # in training's place: a teacher must differ
                 parameter.add_(0.1 * torch.rand_like(parameter) - 0.03)
         for stage in method.stages(task):
-            for problem in _problems_of_a_step(method, stage, task, config.data.image_size, seen):
+            for problem in (
+                *_problems_of_a_stage(method, stage),
+                *_problems_of_a_step(method, stage, task, size, seen),
+                *_problems_of_passes(method, stage, task, size),
+            ):
                 found.setdefault(problem, f"Task {task.index + 1}, stage {stage.name}")
         method.finish(task)
+        for problem in _problems_of_choosing(method.double().eval(), task, size):
+            found.setdefault(problem, f"Task {task.index + 1}")
     of_steps = [f"{where}: {problem}" for problem, where in found.items()]
     return [*of_steps, *_weights_without_a_term(seen), *_problems_of_resuming(config)]
 
@@ -58,6 +73,65 @@ def _weights_without_a_term(seen: list[Losses]) -> Iterator[str]:
     terms = sorted({name for losses in seen for name in losses.terms})
     for name in sorted({name for losses in seen for name in losses.weights}.difference(terms)):
         yield f"The weight {name!r} belongs to no term. The terms are {', '.join(terms)}."
+
+
+def _problems_of_a_stage(method: Method, stage: Stage) -> Iterator[str]:
+    if stage.data in ("exemplars", "balanced") and not method.keeps_exemplars:
+        yield f"its data is {stage.data!r}, and the method keeps no exemplars. Set keeps_exemplars = True."
+    trained = set(trained_modules(stage).parameters())
+    trunks = [each.trunk for each in stage.frozen if isinstance(each, Branch)]
+    if method.accepts_bank and any(not trained.isdisjoint(trunk.parameters()) for trunk in trunks):
+        yield "it trains the trunk of frozen branches, so stored features go stale. Set accepts_bank = False."
+
+
+def _problems_of_passes(method: Method, stage: Stage, task: Task, size: int) -> Iterator[str]:
+    """Run the stage's hooks as one rank, and as another that has had one more batch of each pass."""
+    (images, *_), _ = synthetic_batch(stage, task, size, keeps_old=False)
+    labels = task.num_old + torch.arange(len(images)) % task.num_new
+    alone, before = synthetic_data(method, task, images, labels), _weights(method)
+
+    def with_another_batch(function: PerBatch, data: StageData = "new", **options: bool) -> list[Tensor]:
+        with torch.random.fork_rng([]):
+            synthetic_data(method, task, 1 - images, labels).batch_means(function, data, **options)
+        return alone.batch_means(function, data, **options)
+
+    def outcome(hook: Callable[[TaskData], None], data: TaskData) -> dict[str, Tensor]:
+        with torch.no_grad(), torch.random.fork_rng([]):
+            hook(data)
+        after = _weights(method)
+        method.load_state_dict(before)
+        return after
+
+    for name, hook in (("prepare", stage.prepare), ("conclude", stage.conclude)):
+        if hook:
+            first, second = (
+                outcome(hook, alone),
+                outcome(hook, replace(alone, batch_means=with_another_batch)),
+            )
+            if key := _first_difference(first, second):
+                yield (
+                    f"after {name}, {key} depends on which batches a rank has had. Let the function that "
+                    "batch_means calls keep nothing, and use the means that it returns."
+                )
+
+
+def _problems_of_choosing(method: Method, task: Task, size: int) -> Iterator[str]:
+    if not method.keeps_exemplars:
+        return
+    model, before = method.classifier(), _weights(method)
+    with torch.no_grad():
+        features = model.neck(model.features(torch.randn(5, 3, size, size).double()))
+    own_choice(method.choose_exemplars, task.num_old, features, 3)
+    if key := _first_difference(before, _weights(method)):
+        yield f"choose_exemplars changes {key}, and only the first rank runs it. Use a stage's conclude."
+
+
+def _weights(method: Method) -> dict[str, Tensor]:
+    return {name: tensor.clone() for name, tensor in method.state_dict().items()}
+
+
+def _first_difference(first: dict[str, Tensor], second: dict[str, Tensor]) -> str | None:
+    return next((name for name in first if not agree(first[name], second.get(name))), None)
 
 
 def _problems_of_a_step(
@@ -192,6 +266,6 @@ def _problems_of_resuming(config: Config) -> Iterator[str]:
                 yield f"{where}, the run fails ({type(error).__name__}: {reason}). {remedy}"
                 return
             resumed = finished_checkpoint(config.run.dir)["model"]
-            if names := [name for name in whole if not agree(whole[name], resumed.get(name))]:
-                yield f"{where}, the run ends with another {names[0]} than an unbroken one. {remedy}"
+            if name := _first_difference(whole, resumed):
+                yield f"{where}, the run ends with another {name} than an unbroken one. {remedy}"
                 return

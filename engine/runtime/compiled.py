@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from copy import deepcopy
 from types import FunctionType
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -21,7 +22,7 @@ log = logging.getLogger("cpns")
 _GRADIENT_FLOOR = 0.15
 
 
-def _call(extractor: nn.Module, images: Tensor) -> Tensor:
+def _call(extractor: nn.Module, images: Tensor) -> Any:
     return extractor(images)
 
 
@@ -30,7 +31,7 @@ class CompiledForward:
 
     The extractor is an argument, so its weights are inputs of the graph, and every module of the same shape
     reuses it. A run builds two graphs, one for training and one for the folded copies, however many tasks it
-    has. No module is wrapped, so checkpoint keys stay plain.
+    has, and as many for a shared trunk. No module is wrapped, so checkpoint keys stay plain.
 
     The first call of each graph is checked on a copy of the extractor, so the check compiles nothing more.
     If that fails, `failure` says why, and every call from then on is plain.
@@ -47,10 +48,13 @@ class CompiledForward:
         self._checked: set[object] = set()
         self.failure: str | None = None
 
-    def __call__(self, extractor: nn.Module, images: Tensor) -> Tensor:
+    def __call__(self, extractor: nn.Module, images: Tensor) -> Any:
         if extractor not in self._layouts:
             self._layouts[extractor] = repr(extractor)
-        case = self._layouts[extractor], extractor.training, torch.is_grad_enabled(), images.shape
+        # A module that a stage has put around an extractor's layers does not follow their mode.
+        training = all(each.training for each in extractor.modules())
+        gradients = torch.is_grad_enabled(), images.requires_grad
+        case = self._layouts[extractor], training, gradients, images.shape
         if not self.failure and case not in self._checked:
             self._checked.add(case)
             try:
@@ -88,10 +92,13 @@ def _random_state(gpus: list[torch.device]) -> Tensor:
 
 
 def _trial(
-    forward: Callable[[nn.Module, Tensor], Tensor], extractor: nn.Module, images: Tensor
+    forward: Callable[[nn.Module, Tensor], Any], extractor: nn.Module, images: Tensor
 ) -> dict[str, list[Tensor]]:
     """Run one pass, and return its features. In training, also the statistics and gradients that it gives."""
+    images = images.detach().requires_grad_(images.requires_grad)  # a trunk's output has a gradient
     features = forward(extractor, images)
+    if not isinstance(features, Tensor):
+        features = torch.cat([each.flatten() for each in features])
     results = {"features": [features.detach()]}
     statistics = [buffer for buffer in extractor.buffers() if buffer.is_floating_point()]
     if extractor.training and statistics:
@@ -100,7 +107,7 @@ def _trial(
         # Any fixed direction will do. Its scale keeps fp16 gradients in range.
         direction = torch.arange(features.numel(), device=features.device).float().square().sin()
         direction = direction.view(features.shape) / features.numel() ** 0.25
-        trained = [parameter for parameter in extractor.parameters() if parameter.requires_grad]
+        trained = [each for each in (*extractor.parameters(), images) if each.requires_grad]
         with torch.autocast(images.device.type, enabled=False):
             gradients = torch.autograd.grad((features * direction).sum(), trained, materialize_grads=True)
         results["gradients"] = list(gradients)

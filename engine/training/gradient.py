@@ -4,18 +4,19 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
+from cpns.configs.errors import UserError
 from cpns.engine.evaluation.evaluator import Evaluator
 from cpns.engine.evaluation.metrics import Scores
-from cpns.engine.memory.exemplars import Memory
-from cpns.engine.methods.base import Stage, TaskData
+from cpns.engine.memory.exemplars import Ids, Memory
+from cpns.engine.methods.base import Stage
+from cpns.engine.methods.build import seed_weights
 from cpns.engine.storage.checkpoint import Progress, StagePosition, TrainState
 from cpns.engine.training.bank import FeatureBank
 from cpns.engine.training.learner import Learner, Save, TrainContext
-from cpns.engine.training.stage_loop import run_stage
+from cpns.engine.training.passes import Passes
+from cpns.engine.training.stage_loop import run_stage, seed_dropout
 from cpns.engine.training.step import TrainStep
 from cpns.engine.training.workload import make_sampler, stage_epochs
 from cpns.pipelines.sampler import StageSampler
@@ -31,6 +32,7 @@ class GradientLearner(Learner):
         self.memory = Memory(config.memory, method.reserved_share, context.scenario, config.seed)
         self._prototypes = state["prototypes"] if state else None
         self._evaluator = Evaluator(method, context.scenario, context.read_features)
+        self._passes = Passes(config, method, context.scenario.train, context.loader, context.read_features)
         self._clock, self._rereads_all = context.runtime.clock, False
         if state and state["memory"]:
             self.memory.load(state["memory"])
@@ -46,7 +48,7 @@ class GradientLearner(Learner):
         for index, stage in enumerate(stages):
             with self._clock.part("setup"):
                 if not len(ids := self.memory.stage_ids(task, stage.data)):
-                    continue  # no class had an image to spare for reserving
+                    continue  # there are no exemplars yet, or no class had an image to spare for reserving
                 sampler = make_sampler(config, task, index, stage, ids, context.runtime.ranks.world_size)
                 done = _steps_done(progress, index, sampler)
                 banked = bool(config.bank.views and stage.frozen)
@@ -54,10 +56,13 @@ class GradientLearner(Learner):
                     bank_age += done // sampler.steps_per_epoch
                 if done == sampler.steps:
                     continue
+                optimizers = progress["optimizers"] if progress and progress["stage"] == index else None
+                if stage.data == "balanced" and not optimizers:
+                    ids = self._balanced_ids(task, index)
+                    sampler = make_sampler(config, task, index, stage, ids, context.runtime.ranks.world_size)
                 stage = replace(stage, epochs=stage_epochs(config, stage, len(ids)))
                 if banked and bank is None:
                     bank = self._make_bank(task, stage, bank_age)
-                optimizers = progress["optimizers"] if progress and progress["stage"] == index else None
                 step = self._make_step(task, stage, banked, optimizers)
             with closing(step):
                 self._train(task, index, stage, step, sampler, done, bank if banked else None, save)
@@ -66,8 +71,9 @@ class GradientLearner(Learner):
     def finish(self, task: Task) -> dict[str, Any]:
         if self.context.method.keeps_exemplars:
             with self._clock.part("herding"):
-                embed = self._evaluator.embedding()
-                self._prototypes = self.memory.update(task, embed, self.context.runtime.ranks)
+                self._seed(task, 0)
+                embed, choose = self._evaluator.embedding(), self.context.method.choose_exemplars
+                self._prototypes = self.memory.update(task, embed, self.context.runtime.ranks, choose)
         if self._rereads_all:
             return {"stored_images": len(self.memory.stage_ids(task, "seen"))}
         return {"stored_images": sum(map(len, (*self.memory.exemplars, *self.memory.reserved)))}
@@ -80,6 +86,23 @@ class GradientLearner(Learner):
         if not (method.keeps_exemplars or method.reserved_share):
             return {}
         return {"memory": self.memory.state(), "prototypes": self._prototypes}
+
+    def _seed(self, task: Task, *position: int) -> None:
+        """Seed PyTorch for a method's own code, alike on every rank and after any interruption."""
+        seed_weights(self.context.config.seed, task.index, *position)
+        seed_dropout(torch.initial_seed(), self.context.runtime.device)
+
+    def _balanced_ids(self, task: Task, stage: int) -> Ids:
+        method = self.context.method.eval()
+        if not method.keeps_exemplars:
+            raise UserError(
+                f"{type(method).__name__} trains on a balanced set, and keeps no exemplars for it."
+            )
+        with self._clock.part("herding"):
+            self._seed(task, 1, stage)
+            embed = self._evaluator.embedding()
+            self.memory.balance(task, embed, self.context.runtime.ranks, method.choose_exemplars)
+        return self.memory.stage_ids(task, "balanced")
 
     def _make_bank(self, task: Task, stage: Stage, age: int) -> FeatureBank:
         context, ids = self.context, self.memory.stage_ids(task, "all")
@@ -94,10 +117,10 @@ class GradientLearner(Learner):
         context, settings, log_prior = self.context, self.context.config.train, None
         if not optimizers:
             with torch.no_grad():
-                stage.prepare(self._task_data(task))
+                stage.prepare(self._passes.task_data(task, self.memory))
         if settings.rebalance == "prior":
             # A class that the stage never shows is all but left out of the softmax.
-            counts = self._class_counts(task, stage.data)
+            counts = self._passes.class_counts(task, self.memory.stage_ids(task, stage.data))
             log_prior = (counts / counts.max()).clamp(min=1e-12).log()
         step = TrainStep(
             context.method,
@@ -140,6 +163,11 @@ class GradientLearner(Learner):
                 monitor=monitor,
                 bank=bank,
             ):
+                if done == sampler.steps and stage.conclude:
+                    # Before the stage's last checkpoint, which then holds what the pass has found.
+                    with self._clock.part("setup"), torch.no_grad():
+                        self._seed(task, 2, index)
+                        stage.conclude(self._passes.task_data(task, self.memory))
                 if context.saver.is_due(lambda: monitor.read_losses(step), last=done == sampler.steps):
                     monitor.log_losses(step)
                     position = StagePosition(
@@ -155,18 +183,6 @@ class GradientLearner(Learner):
                         step.broadcast_buffers()
                         accuracy = self._evaluator.scores(task)["head"]["top1"]
                         context.monitor.scalars({"during_training": accuracy}, "accuracy")
-
-    def _class_counts(self, task: Task, data: str) -> Tensor:
-        labels = self.context.scenario.train.labels[self.memory.stage_ids(task, data)]
-        return torch.from_numpy(np.bincount(labels, minlength=task.num_seen)).to(self.context.runtime.device)
-
-    def _task_data(self, task: Task) -> TaskData:
-        context, images, ids = self.context, self.context.scenario.train, self.memory.new_ids(task)
-        return TaskData(
-            counts=self._class_counts(task, "all"),
-            new_labels=torch.from_numpy(images.labels[ids]).to(context.runtime.device),
-            new_features=lambda extractor: context.read_features([extractor], images, ids).float(),
-        )
 
 
 def _steps_done(progress: Progress | None, stage: int, sampler: StageSampler) -> int:

@@ -37,7 +37,7 @@ def run_stage(
     prefetcher, ranks = Prefetcher(sampler, loader, images, step.fixed, runtime), runtime.ranks
     with closing(prefetcher.starting_at(first_step)) as inputs:
         for index, fed in enumerate(inputs, first_step):
-            _seed_dropout(int(fed.batch.view_seeds[0, 0]) ^ ranks.rank, ranks.device)
+            seed_dropout(int(fed.batch.view_seeds[0, 0]) ^ ranks.rank, ranks.device)
             if index % sampler.steps_per_epoch == 0:
                 with torch.no_grad():
                     stage.before_epoch()
@@ -56,7 +56,7 @@ def run_stage(
     yield sampler.steps
 
 
-def _seed_dropout(seed: int, device: torch.device) -> None:
+def seed_dropout(seed: int, device: torch.device) -> None:
     """Seed PyTorch's generators from the batch, so that no checkpoint needs a generator's state."""
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":

@@ -11,9 +11,9 @@ from torch.optim.swa_utils import update_bn
 
 from cpns.engine.methods.base import Method, Stage
 from cpns.engine.methods.batch import Batch
-from cpns.engine.methods.probe import trained_modules
+from cpns.engine.methods.probe import runs_frozen_in_step, trained_modules
 from cpns.engine.models.backbones import Extractor
-from cpns.engine.models.frozen import Forward
+from cpns.engine.models.blocks import Branch, Forward
 from cpns.engine.runtime.capture import CapturedStep
 from cpns.engine.runtime.ranks import Ranks, average_in_rank_order
 from cpns.engine.runtime.replay_check import MUON_FILTERS, replay_mismatch
@@ -77,9 +77,11 @@ class TrainStep:
         self._objective: nn.Module = _Objective(stage, self.meter)
         method.eval().requires_grad_(False)
         self._objective.train().requires_grad_(True)
-        self.fixed = runtime.freeze([*([] if banked else stage.frozen), *stage.teachers])
-        self._widths = [extractor.width for extractor in (*stage.frozen, *stage.teachers)]
-        self._frozen_count, self._banked = len(stage.frozen), banked
+        in_step = not banked and runs_frozen_in_step(method, stage)
+        frozen, self._frozen_in_step = ((), stage.frozen) if in_step else (stage.frozen, ())
+        self.fixed = runtime.freeze([*([] if banked else frozen), *stage.teachers])
+        self._widths = [extractor.width for extractor in (*frozen, *stage.teachers)]
+        self._frozen_count, self._banked, self._method = len(frozen), banked, method
         self._sizes_seen: set[int] = set()
         self.optimizers = Optimizers(
             [
@@ -115,9 +117,15 @@ class TrainStep:
     def recompute_bn_stats(self, batches: list[Tensor]) -> None:
         """Measure the trained extractors' BatchNorm statistics anew, at the weights that they have now."""
         batches = [images.contiguous(memory_format=self._runtime.memory_format) for images in batches]
-        for module in self._objective.modules():
+        trained = dict.fromkeys(self._objective.modules())
+        for module in trained:
             if isinstance(module, Extractor):
                 update_bn(batches, module)
+        for module in self._method.modules():
+            if isinstance(module, Branch) and module.top in trained and module not in trained:
+                for part, inputs in ((module.trunk, batches), (module.top, map(module.trunk, batches))):
+                    if part in trained:
+                        update_bn(inputs, part)
 
     def broadcast_buffers(self) -> None:
         """Give every rank the first one's BatchNorm statistics, so that all hold the same model."""
@@ -180,6 +188,7 @@ class TrainStep:
             kernels=runtime.loss_kernel,
             run_trained=partial(self._run_trained, forward),
             await_fixed=await_fixed,
+            frozen_in_step=self._frozen_in_step,
         )
         with runtime.autocast():
             loss = self._objective(batch)
