@@ -1,8 +1,10 @@
 """Digests the source of the user's own classes, with their bases and the user's modules that they import."""
 
 import ast
+import hashlib
 import inspect
 import logging
+import os
 import sys
 import sysconfig
 import tokenize
@@ -16,14 +18,31 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from cpns.configs.machine_paths import LOCAL_WEIGHTS
 from cpns.configs.provenance import digest
 from cpns.configs.targets import CODE_SECTIONS, import_target, user_targets
 
 log = logging.getLogger("cpns")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".npz")
 _PLAIN_VALUES = (bool, int, float, str, bytes, type(None))
 _SET_BY_PYTHON = ("__doc__", "__firstlineno__", "__static_attributes__", "__annotations__", "_abc_impl")
 # By module: the import that is running, and its source when we first read it. A reload makes a new spec.
 _RUNNING: dict[str, tuple[ModuleSpec, str]] = {}
+
+
+def source_digests(settings: dict[str, Any]) -> dict[str, str]:
+    """Return the `code_digests`, and one of a backbone's local weights if they are at hand."""
+    backbone, weights = settings["model"]["backbone"], {}
+    if backbone.startswith(LOCAL_WEIGHTS):
+        folder = Path(os.path.expanduser(backbone.removeprefix(LOCAL_WEIGHTS)))
+        if files := sorted(path for path in folder.glob("*") if path.suffix in _WEIGHT_SUFFIXES):
+            weights["the backbone's weights"] = digest([_file_digest(path) for path in files])
+    return code_digests(settings) | weights
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def code_digests(settings: dict[str, Any], sections: Collection[str] = CODE_SECTIONS) -> dict[str, str]:

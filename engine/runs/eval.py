@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from cpns.configs.overrides import split_overrides
 from cpns.configs.schema import Config
 from cpns.configs.stored import restore_config, stored_settings
 from cpns.configs.targets import CODE_SECTIONS, MODEL_SECTIONS
+from cpns.configs.user_code import code_digests
 from cpns.engine.closed_form.store import FeatureStore
 from cpns.engine.evaluation.evaluator import Evaluator
 from cpns.engine.evaluation.features import FeatureReader
@@ -88,7 +89,7 @@ def _settings(run: Path, checkpoint: Checkpoint, settings: Sequence[str], on_oth
     lists_data = not on_other_images and (not checkpoint["features"] or "data.root" in given)
     sections = CODE_SECTIONS if lists_data else MODEL_SECTIONS
     config = restore_config(checkpoint["config"], [*defaults, *settings], builds=sections)
-    if change := changed_code(checkpoint, config, sections):
+    if change := changed_code(checkpoint, code_digests(asdict(config), sections)):
         raise UserError(
             f"The run in {run} was trained with other code: {change}. Undo that edit to score it."
         )

@@ -116,7 +116,7 @@ def trains_the_same(then: Config, now: Config, task: Task, model: dict[str, Tens
     signatures = [_declared_signature(each.method) for each in (earlier, fresh)]
     if None not in signatures:
         return signatures[0] == signatures[1]
-    log.info(
+    log.warning(
         "A method declares no first_task_signature, so a trial on a synthetic batch decides whether "
         "it shares the first task. The trial can miss a term that acts only at other weights."
     )

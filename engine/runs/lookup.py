@@ -22,7 +22,7 @@ from cpns.configs.provenance import changed_modules
 from cpns.configs.schema import Config
 from cpns.configs.stored import restore_config
 from cpns.configs.targets import named_targets
-from cpns.configs.user_code import code_digests
+from cpns.configs.user_code import source_digests
 from cpns.engine.runs.data import make_scenario
 from cpns.engine.runs.preprocessing import settle_preprocessing
 from cpns.engine.runs.start import was_added
@@ -58,7 +58,7 @@ def choose_folder(config: Config, stack: ExitStack) -> str:
 def _matches(folders: list[Path], config: Config) -> Iterator[tuple[Path, dict[str, Any]]]:
     """Yield the folders that hold this run, each with its flat settings."""
     wanted, named = run_identity(asdict(config)), named_targets(asdict(config))
-    code = code_digests(asdict(config))
+    code = source_digests(asdict(config))
     for folder in folders:
         try:
             stored = _stored_settings(folder)

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from cpns.configs.errors import UserError
 from cpns.configs.machine_paths import text_without_paths
-from cpns.configs.provenance import Provenance, digest
+from cpns.configs.provenance import Provenance, changed_modules, digest
 from cpns.configs.schema import Config
-from cpns.configs.user_code import code_digests
+from cpns.configs.targets import user_targets
+from cpns.configs.user_code import source_digests
 from cpns.engine import __version__
 from cpns.engine.memory.exemplars import Ids, Memory
 from cpns.engine.runs.images import LearntImages, images_digest
@@ -19,6 +21,7 @@ from cpns.engine.storage.image_archive import archive_index, count_images, holds
 from cpns.engine.storage.migrations import CHECKPOINT_VERSION
 from cpns.engine.storage.results import results_from
 from cpns.engine.storage.run_folder import RunFolder
+from cpns.pipelines.index import name_list
 from cpns.pipelines.scan import FileRecords
 from cpns.pipelines.scenario import Scenario
 
@@ -131,7 +134,10 @@ def describe_kept_images(results: dict[str, Any]) -> str:
 
 def new_provenance(setup: Setup, start: Start, records: dict[str, FileRecords]) -> Provenance:
     """Return what this run is of. It keeps the warnings of the checkpoint that it starts from."""
-    code = code_digests(asdict(setup.config))
+    code = source_digests(asdict(setup.config))
+    for other in setup.runtime.ranks.gather(code) if user_targets(asdict(setup.config)) else ():
+        if modules := changed_modules(code, other):
+            raise UserError(f"The nodes have different versions of {name_list(modules)}. Give all the same.")
     if start.origin and start.origin["code_digest"]:  # which may have been edited since
         code["(the run that was added to)"] = start.origin["code_digest"]
     images = images_digest(records, setup.scenario)

@@ -1,7 +1,6 @@
 """Where a run starts: from nothing, from its own checkpoint, from another run's task, or added to a run."""
 
 import logging
-from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -12,8 +11,7 @@ from cpns.configs.errors import UserError
 from cpns.configs.provenance import Provenance, changed_modules
 from cpns.configs.schema import Config
 from cpns.configs.stored import stored_settings
-from cpns.configs.targets import CODE_SECTIONS
-from cpns.configs.user_code import code_digests
+from cpns.configs.user_code import source_digests
 from cpns.engine.runs.changes import changed_settings, describe_changes
 from cpns.engine.runtime.ranks import Ranks
 from cpns.engine.storage.checkpoint import Checkpoint, without_confusion
@@ -113,7 +111,7 @@ def require_same_run(folder: Path, checkpoint: Checkpoint, config: Config, scena
     begun, names = finished + bool(checkpoint["progress"]), scenario.class_names[: len(classes)]
     if changes := changed_settings(stored_settings(checkpoint["config"]), asdict(config)):
         raise _another_run(folder, f"has other settings: {describe_changes(changes)}")
-    if change := changed_code(checkpoint, config):
+    if change := changed_code(checkpoint, source_digests(asdict(config))):
         raise _another_run(folder, f"was trained with other code: {change}")
     if begun > len(scenario.tasks):
         raise _another_run(folder, f"has begun {begun} tasks, more than are now asked for")
@@ -123,9 +121,9 @@ def require_same_run(folder: Path, checkpoint: Checkpoint, config: Config, scena
     log.info("%s holds %d of %d tasks", folder, finished, len(scenario.tasks))
 
 
-def changed_code(checkpoint: Checkpoint, config: Config, sections: Collection[str] = CODE_SECTIONS) -> str:
+def changed_code(checkpoint: Checkpoint, digests: dict[str, str]) -> str:
     """Say which of the user's modules were edited since the checkpoint, or return "" if none was."""
-    modules = changed_modules(checkpoint["provenance"]["code"], code_digests(asdict(config), sections))
+    modules = changed_modules(checkpoint["provenance"]["code"], digests)
     return f"the source of {name_list(modules)} has changed" if modules else ""
 
 

@@ -7,6 +7,7 @@ from cpns.configs.errors import UserError
 from cpns.configs.schema import Config
 from cpns.configs.stored import restore_config
 from cpns.configs.targets import MODEL_SECTIONS, named_targets
+from cpns.configs.user_code import code_digests, source_digests
 from cpns.engine.memory.exemplars import Memory, quota
 from cpns.engine.runs.changes import Changes, changed_settings, describe_changes
 from cpns.engine.runs.first_task import FirstTask, has_same_classes, learnt_weights, trains_the_same
@@ -35,8 +36,9 @@ def require_shareable(source: Checkpoint, setup: Setup) -> None:
         if len(tasks) == 1:
             changes = _changes_to_first_task(changes, source, earlier, setup)
         reason = describe_changes(changes)
-    # The second covers a class that only the source has, which is built to carry its weights over.
-    reason = reason or changed_code(source, config) or changed_code(source, earlier, MODEL_SECTIONS)
+    # A class that only the source has is built too, to carry its weights over.
+    digests = code_digests(asdict(earlier), MODEL_SECTIONS) | source_digests(asdict(config))
+    reason = reason or changed_code(source, digests)
     if reason:
         which = "first task" if len(tasks) == 1 else f"first {len(tasks)} tasks"
         raise UserError(

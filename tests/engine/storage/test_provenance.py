@@ -11,7 +11,7 @@ import pytest
 
 from cpns.configs.errors import UserError
 from cpns.configs.provenance import differences, read_provenance
-from cpns.configs.user_code import _tokens, code_digests
+from cpns.configs.user_code import _tokens, code_digests, source_digests
 from cpns.configs.warning_log import collecting_warnings
 from cpns.engine import __version__, api
 from folders import SMALL, noise, save, write_classes
@@ -100,6 +100,17 @@ def test_a_class_in_a_script_is_known_by_what_it_uses_and_not_by_the_rest(tmp_pa
     first = digest("", "")
     assert digest("2, 1", "2, 7\n") == first
     assert len({first, digest("2, 1", "5, 1"), digest("* x", "+ x")}) == 3
+
+
+def test_local_weights_count_by_their_content_while_they_are_at_hand(tmp_path):
+    settings = SETTINGS | {"plugin": {}, "model": {"backbone": f"timm/local-dir:{tmp_path}"}}
+    found = []
+    for content in ("a", "b", "a"):
+        (tmp_path / "model.safetensors").write_text(content)
+        found.append(source_digests(settings))
+    assert found[0] == found[2] != found[1]
+    (tmp_path / "model.safetensors").unlink()
+    assert source_digests(settings) == {}
 
 
 def test_other_code_is_another_run(lab):
