@@ -25,7 +25,10 @@ def test_a_method_from_outside_the_package_trains_and_loads(tmp_path, monkeypatc
     shorter = ("train.epoch_scale=0.2", "scenario.max_tasks=3", f"run.dir={tmp_path / 'run'}")
     assert cli.main([*shlex.split(command), *shorter, *ON_CPU]) == 0
     results = results_of(tmp_path / "run")
-    assert (results["recipe"]["method.options.strength"], len(load(tmp_path / "run").classes)) == (0.5, 6)
+    assert (
+        results["recipe"]["method.options.strength"],
+        len(load(tmp_path / "run", trust_code=True).classes),
+    ) == (0.5, 6)
     assert results["last"] > 80
     assert min(logged(tmp_path / "run")["train/drift"]) > 0
 
@@ -37,8 +40,8 @@ def test_a_plug_in_a_dataset_and_a_backbone_from_outside(tmp_path, monkeypatch):
     results = results_of(tmp_path / "run")
     assert (results["dataset"], sorted(results["classes"])) == ("Greys", [f"grey {n}" for n in range(4)])
     assert results["last"] > 70 and min(logged(tmp_path / "run")["train/size"]) > 0
-    assert load(tmp_path / "run").extractors[1].width == 16
-    assert api.evaluate(tmp_path / "run")["accuracy"] == results["last"]
+    assert load(tmp_path / "run", trust_code=True).extractors[1].width == 16
+    assert api.evaluate(tmp_path / "run", trust_code=True)["accuracy"] == results["last"]
 
 
 @pytest.mark.parametrize("group", ["data", "model"])

@@ -30,6 +30,7 @@ READING |= {"data.image_folder": "null"}
 _CHANGEABLE = {
     "resume": ("runtime", *(key for key in _MUTABLE if not key.startswith("runtime"))),
     "eval": (*_MACHINE, "eval.batch_size", "data.root", "run.source", *READING),
+    "sync": ("method.lam", "eval.batch_size", "data.name", *READING, *_MACHINE),
     # The others describe the model that exists, or a dataset that is no longer read.
     "add": (
         *_LEARNING,

@@ -64,7 +64,7 @@ def find_start(
         require_known_origin(folder.path, checkpoint, config)
         if not _has_started_from(checkpoint, start):
             raise _another_run(folder.path, "did not start from the same model")
-        _keep_names(config, ranks.on_main(folder.read_config_file) or checkpoint["config"])
+        _keep_names(config, ranks.on_main(lambda: folder.read_config_file() or checkpoint["config"]))
         return replace(start, kind="resumed", checkpoint=checkpoint)
     if config.run.start_from:
         source = ranks.on_main(partial(finished_checkpoint, config.run.start_from, config.run.start_after))

@@ -92,12 +92,12 @@ def test_all_unreadable_files_are_named_before_anything_is_written(tmp_path, cap
     assert all(message.count(str(path)) == 1 for path in bad) and not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("remedy", [os.remove, lambda path: save(noise(path.name), path)], ids=["rm", "new"])
+@pytest.mark.parametrize("removes", [True, False], ids=["rm", "new"])
 @pytest.mark.parametrize("moment", ["stopped", "training"])
 @pytest.mark.parametrize("validation", [0, 0.3])
 @pytest.mark.sampled(7)
 def test_following_the_advice_keeps_the_run_its_split_and_its_exemplars(
-    tmp_path, monkeypatch, capsys, remedy, moment, validation
+    tmp_path, monkeypatch, capsys, removes, moment, validation
 ):
     """With 13 images three are held out, and with 12 two. So a plain removal would move others."""
     data, run = write_classes(tmp_path / "data", count=13), tmp_path / "run"
@@ -120,13 +120,19 @@ def test_following_the_advice_keeps_the_run_its_split_and_its_exemplars(
         assert learn(data, run, *settings) == 1
     message = capsys.readouterr().err
     assert all(str(path) in message for path in bad)
-    list(map(remedy, bad))
+
+    def replacement(path):
+        """One picture goes into two classes. Under `validation`, that could move an image out of the run."""
+        return noise((path.parent.name, path.name) if validation else path.name)
+
+    for path in bad:
+        path.unlink() if removes else save(replacement(path), path)
     assert learn(data, run, *settings) == learn(data, run, *settings) == 0
     assert exemplars.items() <= kept(run, "exemplars").items()
     old = {name: value for name, value in kept(run, "held_out").items() if name[9] in "01"}
-    assert set(old.values()) - {noise(tested.name).tobytes()} == set(held_out.values()) - {pixels[tested]}
+    assert set(old.values()) - {replacement(tested).tobytes()} == set(held_out.values()) - {pixels[tested]}
     save(noise("later"), first)  # an excuse ends once the file is there again
-    assert learn(data, run, *settings) == (remedy is not os.remove)
+    assert learn(data, run, *settings) == (not removes)
 
 
 def test_an_exemplar_that_was_removed_leaves_the_others_as_they_were(tmp_path):

@@ -5,6 +5,7 @@ import torch
 from PIL import Image
 
 from cpns.configs.errors import UserError
+from cpns.configs.targets import trusting_code
 from cpns.engine import api, load
 from cpns.engine.methods.base import Group, Losses, Stage
 from cpns.engine.methods.closed_form import RidgeRegression
@@ -55,6 +56,7 @@ def adapted(tmp_path_factory):
     return data, root / "run", checkpoints
 
 
+@trusting_code()
 def test_the_head_is_solved_from_the_features_of_the_trained_backbone(adapted, tmp_path):
     data, run, _ = adapted
     stored, model = checkpoint_of(run), load(run)
@@ -82,6 +84,7 @@ def test_it_resumes_among_its_steps_and_while_it_reads_features(adapted, tmp_pat
         assert_same_run(folder.path, run)
 
 
+@trusting_code()
 def test_classes_are_added_to_it_without_a_step(adapted, tmp_path):
     _, run, _ = adapted
     api.add(run, write_photos(tmp_path / "data", "elk", range(8)), tmp_path / "more", *HERE)
