@@ -22,6 +22,7 @@ from cpns.configs.methods import METHODS, check_pair, default_settings
 from cpns.configs.overrides import GROUPS, as_plain_text, compose, explain, quoted, split_overrides, to_hydra
 from cpns.configs.schema import TIMM_PREFIX, Config
 from cpns.configs.unused import warn_of_unused
+from cpns.configs.warning_log import collecting_warnings
 
 
 def load_config(overrides: Sequence[str], config_dir: Path | None = None) -> Config:
@@ -41,6 +42,8 @@ def _compose(overrides: Sequence[str], config_dir: Path | None) -> DictConfig:
             others = [each for each in overrides if split_overrides([each]).keys() <= {"exp", "dataset"}]
             raise _no_such_split(option, _compose(others, config_dir).data.dataset) from error
         if group == "exp":
+            if reason := presets.why_unpublished(option):
+                raise UserError(f"There is no preset {option}. {reason}") from error
             hint = did_you_mean(option, [*known, *presets.options("exp"), *presets.PUBLISHED])
             raise UserError(f"Unknown preset {option!r}.{hint} {_list_presets()}") from error
         hint = did_you_mean(option, known)
@@ -122,14 +125,15 @@ def _fit_to_images_and_backbone(config: Config, chosen: Collection[str]) -> None
     has_weights = config.model.backbone.startswith(TIMM_PREFIX) and config.model.pretrained
     needs_weights = config.method.name in METHODS and METHODS[config.method.name].weights == "pretrained"
     is_named = "model.backbone" in chosen or "model._target_" in chosen
-    if config.data.dataset in presets.IMAGENET and (has_weights or needs_weights) and not is_named:
+    dataset = DATASETS.get(config.data.dataset)
+    if dataset and "pretrained" not in dataset.weights and (has_weights or needs_weights) and not is_named:
         raise UserError(
-            f"There is no preset for method={config.method.name} on {config.data.dataset}: its backbone was "
-            "pretrained on ImageNet's classes. Choose another dataset, or name a model.backbone that was not."
+            f"The usual pretrained backbones were trained on the classes of {config.data.dataset}, so none "
+            "is the default there. Name a model.backbone that was not, or choose another dataset."
         )
     # A dataset's default gives way to what the backbone was trained with.
     for name in ("mean", "std") if has_weights else ():
-        defaults = [getattr(dataset.augment, name) for dataset in DATASETS.values()]
+        defaults = [getattr(entry.augment, name) for entry in DATASETS.values()]
         if f"augment.{name}" not in chosen and getattr(config.augment, name) in defaults:
             setattr(config.augment, name, None)
 
@@ -155,7 +159,9 @@ def to_config(values: dict[str, Any], given: dict[str, str], is_stored: bool = F
             setattr(config.memory, other, None)
     check_pair(config.method.name, config.plugin.name)
     config.validate(given if is_stored else None)
-    warn_of_unused(config, given)
+    with collecting_warnings() as logged:
+        warn_of_unused(config, given)
+    config.warnings = tuple(logged)
     return config
 
 

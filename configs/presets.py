@@ -11,26 +11,40 @@ import yaml
 from hydra.core.config_store import ConfigStore
 
 from cpns.configs.datasets import BENCHMARKS, DATASETS
-from cpns.configs.methods import ENTRIES, METHODS, PLUGINS, default_settings
+from cpns.configs.methods import ENTRIES, METHODS, PLUGINS, check_pair, default_settings
 from cpns.configs.schema import Config
 
 FOLDER = files("cpns.configs")
 _PROTOCOLS = yaml.safe_load((FOLDER / "protocols.yaml").read_bytes())
-IMAGENET = ("imagenet100", "imagenet1k")  # the classes that published backbones are pretrained on
 
 
 def published_name(dataset: str, method: str, plugin: str) -> str:
     return f"{dataset}_{method}_{plugin}".removesuffix("_none")
 
 
-# These compose even if their parts do not go together, so that the error can say why.
-_COMPOSABLE = {published_name(*cell): cell for cell in product(BENCHMARKS, METHODS, ["none", *PLUGINS])}
+_CELLS = {published_name(*cell): cell for cell in product(BENCHMARKS, METHODS, ["none", *PLUGINS])}
 PUBLISHED = {
     name: (dataset, method, plugin)
-    for name, (dataset, method, plugin) in _COMPOSABLE.items()
-    if plugin in ("none", *METHODS[method].plugins)
-    and not (dataset in IMAGENET and METHODS[method].weights == "pretrained")
+    for name, (dataset, method, plugin) in _CELLS.items()
+    if plugin in ("none", *METHODS[method].plugins) and METHODS[method].weights in DATASETS[dataset].weights
 }
+
+
+def why_unpublished(name: str) -> str | None:
+    """Say why a name of the form <dataset>_<method>[_<plugin>] is no preset, and what to write instead."""
+    if name in PUBLISHED or name not in _CELLS:
+        return None
+    dataset, method, plugin = _CELLS[name]
+    check_pair(method, plugin)
+    if METHODS[method].weights == "random":
+        return (
+            f"Papers use {dataset} with a pretrained backbone, which method={method} has no recipe for. "
+            f"To train from scratch, write +exp=imagenet100_{method} dataset={dataset}."
+        )
+    return (
+        f"The backbone of method={method} was trained on the classes of {dataset}. With one that was not, "
+        f"write +exp=cub200_{method} dataset={dataset} model.backbone=timm/NAME."
+    )
 
 
 def options(group: str) -> list[str]:
@@ -58,8 +72,8 @@ def register(text: str) -> None:
     """
     _register_groups()
     words = set(re.findall(r"\w+", text))
-    for name in words & _COMPOSABLE.keys():
-        picks = dict(zip(("dataset", "method", "plugin"), _COMPOSABLE[name], strict=True))
+    for name in words & PUBLISHED.keys():
+        picks = dict(zip(("dataset", "method", "plugin"), PUBLISHED[name], strict=True))
         picks |= {"split": "published", "protocol": "published"}
         _store("exp", name, {"defaults": [{f"override /{group}": picks[group]} for group in picks]})
         _register_protocol("published")

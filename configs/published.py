@@ -1,12 +1,14 @@
 """Tells whether a run's settings are those of a published preset."""
 
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
 from typing import Any
 
 from cpns.configs.compose import load_config
 from cpns.configs.datasets import DATASETS
-from cpns.configs.presets import PUBLISHED, published_name
+from cpns.configs.errors import UserError
+from cpns.configs.presets import PUBLISHED, options, published_name
 from cpns.configs.schema import NEUTRAL_VALUES, learning_settings
 
 
@@ -32,3 +34,13 @@ def matching_preset(settings: dict[str, Any]) -> str | None:
     split = f"{settings['scenario.base'] or increment}-{increment}"
     candidates = [f"{name} split={split}", name] if split in DATASETS[dataset].splits else [name]
     return next((arguments for arguments in candidates if equals_preset(settings, arguments)), None)
+
+
+def matching_own_preset(settings: dict[str, Any]) -> str | None:
+    """Return the preset of configs/exp/ that a run equals, given its method and plug-in, or None."""
+    choices = f"method={settings['method.name']} plugin={settings['plugin.name']}"
+    for name in options("exp"):
+        with suppress(UserError):  # the preset needs a further setting, such as data.root
+            if equals_preset(settings, f"{name} {choices}"):
+                return name
+    return None

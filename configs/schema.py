@@ -218,7 +218,7 @@ class BankSettings(Settings):
 
 @dataclass
 class RuntimeSettings(Settings):
-    """How the run is computed, which changes rounding only. The defaults are `runtime=fast`."""
+    """How the run is computed, which mostly changes rounding only. The defaults are `runtime=fast`."""
 
     device: str = setting("auto", one_of("auto", "cpu", "cuda"))
     precision: str = setting("auto", one_of("auto", "fp32", "bf16", "fp16"))
@@ -232,7 +232,7 @@ class RuntimeSettings(Settings):
     steps_ahead: int | str = setting("auto", _AHEAD)
     kernels: str = setting("auto", one_of("auto", "triton", "torch"))
     optimizer: str = setting("fused", one_of("fused", "apex", "plain"))
-    sync_batchnorm: bool = False
+    sync_batchnorm: bool = setting(False, mutable=False)  # it changes the function, not only its rounding
     cudnn_benchmark: bool = True
     reuse_cpu_memory: bool = True
     winograd: bool = True
@@ -314,6 +314,7 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "augment.interpolation": ("bilinear",),
     "augment.eval_crop": (0.875,),
     "augment.whole_picture": (False,),
+    "runtime.sync_batchnorm": (False,),
     "method.normalize": (True,),
     "method.balanced": (True,),
     "method.lam_search": ("leave_one_out",),

@@ -1,4 +1,5 @@
 # @package _global_
+# TagFex with CPNS on scikit-learn's digits, which needs no download.
 defaults:
   - override /dataset: digits
   - override /method: tagfex

@@ -9,6 +9,7 @@ from cpns.configs.errors import UserError
 from cpns.configs.published import matching_preset
 from cpns.configs.schema import learning_settings
 from cpns.configs.stored import restore_config
+from cpns.engine.runs.changes import changed_settings
 
 TIMM = "model: {backbone: timm/resnet18.a1_in1k}"
 
@@ -109,13 +110,18 @@ def test_a_mean_of_ones_own_is_kept_even_if_it_is_a_datasets(own):
     "arguments", ["imagenet1k_ranpac", "imagenet100_simplecil", "imagenet1k_der method=ncm"]
 )
 def test_no_preset_learns_imagenet_on_a_backbone_that_has_learnt_it(arguments):
-    with pytest.raises(UserError, match="pretrained on ImageNet's classes"):
+    with pytest.raises(UserError, match="trained on the classes of imagenet"):
         config(arguments)
 
 
 def test_a_backbone_of_ones_own_choice_on_imagenet_is_no_published_recipe():
     chosen = config("imagenet100_der method=ranpac model.backbone=timm/vit_base_patch16_224.augreg_in21k")
     assert matching_preset(learning_settings(asdict(chosen))) is None
+
+
+def test_synchronised_batchnorm_is_a_change_of_method():
+    plain, synchronised = (asdict(config(f"demo runtime.sync_batchnorm={on}")) for on in ("false", "true"))
+    assert list(changed_settings(plain, synchronised)) == ["runtime.sync_batchnorm"]
 
 
 @pytest.mark.parametrize("name", ["${x}", "a${", "$a$", "<b>x</b>", '6"', "a_b%", "=1+1", "it's\\"])
