@@ -121,6 +121,51 @@ class RanPacSettings(RidgeSettings):
 
 
 @dataclass
+class AdapterSettings(MethodSettings):
+    bottleneck: int = setting(64, POSITIVE, at_most(16_384))
+    dropout: float = setting(0.1, BELOW_ONE)
+
+
+@dataclass
+class AperSettings(AdapterSettings, SimpleCilSettings):
+    pass
+
+
+@dataclass
+class RanPacAdapterSettings(AdapterSettings, RanPacSettings):
+    pass
+
+
+@dataclass
+class EaseSettings(AdapterSettings):
+    alpha: float = setting(0.1, NOT_NEGATIVE)  # what the other tasks' subspaces count together
+
+
+@dataclass
+class L2pSettings(MethodSettings):
+    pool_size: int = setting(10, POSITIVE, at_most(10_000))
+    length: int = setting(5, POSITIVE, at_most(1000))  # the tokens of one prompt
+    top_k: int = setting(5, POSITIVE)  # the prompts that an image takes
+    key_weight: float = setting(0.1, NOT_NEGATIVE)
+
+    def check(self) -> None:
+        if self.top_k > self.pool_size:
+            raise UserError(f"method.top_k is {self.top_k}, and method.pool_size only {self.pool_size}.")
+
+
+@dataclass
+class CodaPromptSettings(MethodSettings):
+    components: int = setting(10, POSITIVE)  # that each task adds
+    length: int = setting(8, POSITIVE, at_most(1000))  # a prompt's keys and values together
+    blocks: int = setting(5, POSITIVE)  # the first so many get a prompt
+    orthogonality_weight: float = setting(0.0, NOT_NEGATIVE)
+
+    def check(self) -> None:
+        if self.length % 2:
+            raise UserError("method.length must be even: a prompt has as many keys as values.")
+
+
+@dataclass
 class CpnsSettings(MethodSettings):
     lam: float = setting(2.0, NOT_NEGATIVE)
     gamma: float = setting(1.0, NOT_NEGATIVE)
@@ -208,17 +253,48 @@ _FROZEN = (
     | dict.fromkeys(("train", "eval.every", *_VIEWS), "takes no step")
     | dict.fromkeys(("run.keep_images", "run.held_out_per_class"), "stores no picture")
 )
+_ADAPTED_ONCE = {key: why for key, why in _FROZEN.items() if why != "takes no step"} | {
+    "train.later": "takes steps in the first task only"
+}
 
 METHODS = {
+    "aper": Entry(
+        "aper.Aper",
+        AperSettings,
+        ignores=_ADAPTED_ONCE,
+        weights="pretrained",
+        about=About("APER", "adapters in the first task, then class means", "Zhou et al., 2024"),
+    ),
     "bic": Entry(
         "bic.Bic",
         BicSettings,
         about=About("BiC", "distillation, then a fitted correction of the new logits", "Wu et al., 2019"),
     ),
+    "coda_prompt": Entry(
+        "coda_prompt.CodaPrompt",
+        CodaPromptSettings,
+        ignores=_NO_MEMORY,
+        weights="pretrained",
+        about=About("CODA-Prompt", "a weighted sum of prompts, with more in each task", "Smith et al., 2023"),
+    ),
     "der": Entry(
         "der.Der",
         plugins=("cpns",),
         about=About("DER", "a new extractor for each task, beside the frozen ones", "Yan et al., 2021"),
+    ),
+    "der_adapter": Entry(
+        "der_adapter.DerAdapter",
+        AdapterSettings,
+        plugins=("cpns",),
+        weights="pretrained",
+        about=About("DER-adapter", "DER with a ViT's adapters as each task's extractor"),
+    ),
+    "ease": Entry(
+        "ease.Ease",
+        EaseSettings,
+        ignores=_NO_MEMORY,
+        weights="pretrained",
+        about=About("EASE", "adapters for each task, and class means in each", "Zhou et al., 2024"),
     ),
     "finetune": Entry(
         "single.Finetune",
@@ -241,6 +317,13 @@ METHODS = {
         "single.Joint",
         ignores=_NO_MEMORY,
         about=About("Joint", "trains on all images so far: the upper bound"),
+    ),
+    "l2p": Entry(
+        "l2p.L2p",
+        L2pSettings,
+        ignores=_NO_MEMORY,
+        weights="pretrained",
+        about=About("L2P", "each image picks prompts from a learnt pool", "Wang et al., 2022"),
     ),
     "lucir": Entry(
         "lucir.Lucir",
@@ -272,6 +355,15 @@ METHODS = {
         ignores=_FROZEN,
         weights="pretrained",
         about=About("RanPAC", "ridge on randomly projected frozen features", "McDonnell et al., 2023"),
+    ),
+    "ranpac_adapter": Entry(
+        "aper.RanPacAdapter",
+        RanPacAdapterSettings,
+        ignores=_ADAPTED_ONCE,
+        weights="pretrained",
+        about=About(
+            "RanPAC-adapter", "adapters in the first task, then RanPAC's head", "McDonnell et al., 2023"
+        ),
     ),
     "ridge": Entry(
         "closed_form.RidgeRegression",

@@ -91,35 +91,119 @@ published:
     when: {plugin: [cscct], dataset: *large}
     set: {train: {first: {lr: 0.02}, later: {lr: 0.02}}}
 
-  # SimpleCIL, and RanPAC without its adapters, from their official code. Both leave pixels in [0, 1].
-  frozen:
-    when: {method: [simplecil, ncm, ridge, ranpac]}
+  # The methods on a pretrained ViT, whose official code leaves pixels in [0, 1].
+  pretrained:
+    when: {method: [simplecil, ncm, ridge, ranpac, ranpac_adapter, aper, ease, l2p, coda_prompt, der_adapter]}
     set:
       model: {backbone: timm/vit_base_patch16_224.augreg_in21k}
       data: {image_size: 224}
       augment: {crop: resized, interpolation: bicubic, mean: [0, 0, 0], std: [1, 1, 1]}
-      method: {normalize: false}
-  simplecil_cifar_split:
-    when: {method: [simplecil], dataset: [cifar100], split: [published]}
+  # Papers' tables have twenty tasks of CIFAR-100 and CUB-200, and ten of ImageNet-R and -A.
+  twenty_tasks_of_cifar:
+    when: {method: &twenty [simplecil, aper, ease, l2p, coda_prompt, der_adapter], dataset: [cifar100], split: [published]}
     set: {scenario: {increment: 5}}
-  simplecil_cub200_split:
-    when: {method: [simplecil], dataset: [cub200], split: [published]}
+  twenty_tasks_of_cub200:
+    when: {method: *twenty, dataset: [cub200], split: [published]}
     set: {scenario: {base: null, increment: 10}}
+  ten_tasks:
+    when: {dataset: &shifted [imagenet_r, imagenet_a], split: [published]}
+    set: {scenario: {increment: 20}}
+
+  # SimpleCIL and RanPAC, from their official code.
+  frozen:
+    when: {method: [simplecil, ncm, ridge, ranpac, ranpac_adapter]}
+    set: {method: {normalize: false}}
   ranpac_cifar:
-    when: {method: &ranpac [ncm, ridge, ranpac], dataset: [cifar100]}
+    when: {method: &ranpac [ncm, ridge, ranpac, ranpac_adapter], dataset: [cifar100]}
     set: {augment: {eval_crop: 1}}
-  ranpac_cub200:
-    when: {method: *ranpac, dataset: [cub200]}
+  ranpac_backbone:
+    when: {method: *ranpac, dataset: [cub200, imagenet_r, imagenet_a]}
     set: {model: {backbone: timm/vit_base_patch16_224.augreg_in21k_ft_in1k}}
   ranpac_cub200_split:
     when: {method: *ranpac, dataset: [cub200], split: [published]}
     set: {scenario: {base: null, increment: 20}}
   ridge:
-    when: {method: [ridge, ranpac]}
+    when: {method: [ridge, ranpac, ranpac_adapter]}
     set: {method: {balanced: false, lam_search: holdout}}
   ranpac:
-    when: {method: [ranpac]}
+    when: {method: [ranpac, ranpac_adapter]}
     set: {method: {columns: 10000}}
+
+  # Adapters, from the official code of RanPAC, APER and EASE. DER's adapters take the schedule that they share.
+  adapters:
+    when: {method: [ranpac_adapter, aper, ease, der_adapter]}
+    set:
+      augment: {min_area: 0.05, brightness: 0}
+      train:
+        batch_size: 48
+        first: &adapters {epochs: 20, lr: 0.01, weight_decay: 5.0e-4, decay: cosine, milestones: []}
+        later: *adapters
+  aper_imagenet_r:
+    when: {method: [aper], dataset: [imagenet_r]}
+    set: {train: {batch_size: 24, first: &faster {lr: 0.05, weight_decay: 5.0e-3}}}
+  ease_cifar:
+    when: {method: [ease], dataset: [cifar100]}
+    set: {train: {first: {lr: 0.025}, later: {lr: 0.025}}}
+  ease_cub200:
+    when: {method: [ease], dataset: [cub200]}
+    set: {method: {alpha: 0.05}, train: {batch_size: 32, first: {lr: 0.008}, later: {lr: 0.008}}}
+  ease_imagenet_r:
+    when: {method: [ease], dataset: [imagenet_r]}
+    set: {train: {batch_size: 16, first: *faster, later: *faster}}
+  ease_imagenet_a:
+    when: {method: [ease], dataset: [imagenet_a]}
+    set: {train: {batch_size: 32, first: *faster, later: *faster}}
+  # The exemplars of LAMDA-PILOT's DER. CPNS's first stage keeps its share of the host's epochs.
+  der_adapter_memory:
+    when: {method: [der_adapter], dataset: [cub200, imagenet_r, imagenet_a]}
+    set: {memory: {total: null, per_class: 20}}
+  der_adapter_cpns:
+    when: {method: [der_adapter], plugin: [cpns]}
+    set: {plugin: {intra_epochs: 12}}
+
+  # Prompts, from LAMDA-PILOT, which has settings for CIFAR-100 and ImageNet-R. CUB-200 takes the first's,
+  # and ImageNet-A the second's.
+  l2p:
+    when: {method: [l2p]}
+    set:
+      augment: {min_area: 0.05, brightness: 0}
+      train:
+        batch_size: 16
+        first: &l2p {epochs: 5, lr: 1.875e-3, weight_decay: 0, optimizer: adam, decay: constant, milestones: []}
+        later: *l2p
+  l2p_shifted:
+    when: {method: [l2p], dataset: *shifted}
+    set: {train: {batch_size: 32, first: {epochs: 10}, later: {epochs: 10}}}
+  coda_prompt:
+    when: {method: [coda_prompt]}
+    set:
+      augment: {interpolation: bilinear, brightness: 0}
+      train:
+        min_tail: 128  # the authors drop an epoch's short batch
+        first: &coda {epochs: 20, lr: 1.0e-3, weight_decay: 0, optimizer: adam, decay: quarter_cosine, milestones: []}
+        later: *coda
+  coda_prompt_cifar:
+    when: {method: [coda_prompt], dataset: [cifar100]}
+    set: {augment: {eval_crop: 1}}
+  coda_prompt_shifted:
+    when: {method: [coda_prompt], dataset: *shifted}
+    set: {train: {first: {epochs: 50}, later: {epochs: 50}}}
+  # The tasks share out a hundred components.
+  coda_prompt_twenty_of_100:
+    when: {method: [coda_prompt], dataset: [cifar100], split: [published, 5-5]}
+    set: {method: {components: 5}}
+  coda_prompt_twenty_of_cub200:
+    when: {method: [coda_prompt], dataset: [cub200], split: [published, 10-10]}
+    set: {method: {components: 5}}
+  coda_prompt_twenty_of_shifted:
+    when: {method: [coda_prompt], dataset: *shifted, split: [10-10]}
+    set: {method: {components: 5}}
+  coda_prompt_forty_tasks:
+    when: {method: [coda_prompt], dataset: *shifted, split: [5-5]}
+    set: {method: {components: 2}}
+  coda_prompt_six_tasks:
+    when: {method: [coda_prompt], split: [50-10, 100-20]}
+    set: {method: {components: 16}}
 
 # Our shorter presets shorten the stages of CPNS too.
 brief:
@@ -131,3 +215,17 @@ small:
 # Here CPNS shares out the host's epochs, in the paper's proportion, so that the arithmetic stays the same.
 quick:
   cpns: {when: {plugin: [cpns]}, set: {plugin: {intra_epochs: 26, projector: {epochs: 1}, joint_epochs: 44}}}
+# Each method's published optimiser on CIFAR-100, for five epochs in batches of 16.
+vit:
+  adapters:
+    when: {method: [ranpac_adapter, aper, ease, der_adapter]}
+    set: {train: {first: &five {<<: *adapters, epochs: 5}, later: *five}}
+  ease: {when: {method: [ease]}, set: {train: {first: {lr: 0.025}, later: {lr: 0.025}}}}
+  l2p: {when: {method: [l2p]}, set: {train: {first: *l2p, later: *l2p}}}
+  coda_prompt:
+    when: {method: [coda_prompt]}
+    set: {train: {first: &five_of_coda {<<: *coda, epochs: 5}, later: *five_of_coda}}
+  finetune:
+    when: {method: [finetune, joint]}
+    set: {train: {first: &gentle {<<: *five, lr: 1.0e-3}, later: *gentle}}
+  cpns: {when: {plugin: [cpns]}, set: {plugin: {lam: 0.5, intra_epochs: 3, projector: {epochs: 1}}}}

@@ -40,7 +40,7 @@ class Schedule(Settings):
     epochs: int = setting(MISSING, POSITIVE)
     lr: float = setting(MISSING, POSITIVE)
     weight_decay: float = setting(MISSING, NOT_NEGATIVE)
-    decay: str = setting("step", one_of("step", "cosine", "cosine_by_step", "constant"))
+    decay: str = setting("step", one_of("step", "cosine", "cosine_by_step", "quarter_cosine", "constant"))
     milestones: list[int] = setting([], NOT_NEGATIVE)
     optimizer: str = setting("sgd", one_of("sgd", "adam", "muon"))
     momentum: float = setting(0.9, BELOW_ONE)  # Adam's β₁

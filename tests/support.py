@@ -19,7 +19,7 @@ from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cpns.configs.compose import load_config
-from cpns.configs.methods import METHODS, PLUGINS, ClosedFormSettings
+from cpns.configs.methods import METHODS, PLUGINS
 from cpns.engine import load
 from cpns.engine.methods.build import make_method
 from cpns.engine.runs.train import run
@@ -31,9 +31,11 @@ from cpns.pipelines.scenario import split_into_tasks
 
 ROOT = Path(__file__).parent.parent
 CPU, GPU = Ranks(torch.device("cpu")), Ranks(torch.device("cuda", 0))
-SOLVED = [name for name, entry in METHODS.items() if issubclass(entry.settings, ClosedFormSettings)]
-PAIRS = [(method, "none") for method in METHODS if method not in SOLVED]
-PAIRS += [(method, plugin) for plugin in PLUGINS for method in METHODS if plugin in METHODS[method].plugins]
+FROM_SCRATCH = [name for name, entry in METHODS.items() if entry.weights == "random"]
+SOLVED = ["ncm", "ranpac", "ridge", "simplecil"]
+ON_A_VIT = [name for name in METHODS if name not in (*FROM_SCRATCH, *SOLVED)]
+PAIRS = [(method, "none") for method in FROM_SCRATCH]
+PAIRS += [(method, each) for each in PLUGINS for method in FROM_SCRATCH if each in METHODS[method].plugins]
 TINY = (
     *("+exp=demo", "model.widths=[8,16]", "model.strides=[2,2]", "train.batch_size=16", "train.max_steps=3"),
     *("scenario.max_tasks=3", "memory.total=30", "data.workers=0"),

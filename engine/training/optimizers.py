@@ -18,6 +18,8 @@ def learning_rate(schedule: Schedule, epochs_done: float) -> float:
         return schedule.lr
     if schedule.decay == "step":
         return schedule.lr * 0.1 ** sum(epoch >= milestone for milestone in schedule.milestones)
+    if schedule.decay == "quarter_cosine":  # CODA-Prompt's, which starts to fall only in the third epoch
+        return schedule.lr * math.cos(0.99 * math.pi / 2 * max(0, epoch - 1) / max(1, schedule.epochs - 1))
     elapsed = epochs_done if schedule.decay == "cosine_by_step" else epoch
     return schedule.lr * (1 + math.cos(math.pi * elapsed / schedule.epochs)) / 2
 

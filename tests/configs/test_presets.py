@@ -15,7 +15,7 @@ from cpns.engine.models.backbones import build_extractor
 from cpns.engine.storage.results import results_from
 from cpns.pipelines.augment.policy import make_policy
 from cpns.pipelines.scenario import split_into_tasks
-from support import PAIRS, ROOT, SOLVED, checkpoint_of
+from support import PAIRS, ROOT, checkpoint_of
 
 CLASSES = {"cifar100": 100, "imagenet100": 100, "imagenet1k": 1000, "cub200": 200}
 SINGLE = ("finetune", "lwf", "lwf_replay", "icarl", "bic", "lucir")
@@ -134,7 +134,8 @@ def test_every_other_pair_is_refused_with_the_valid_ones():
     assert len(PAIRS) == 20
     with pytest.raises(UserError, match="plugin=cpns does not go with method=icarl"):
         preset("cifar100", "icarl", "cpns")
-    for method, plugin in set(product(METHODS, ["none", *PLUGINS])) - {*PAIRS, *product(SOLVED, ["none"])}:
+    valid = {*PAIRS, *product(METHODS, ["none"]), ("der_adapter", "cpns")}
+    for method, plugin in set(product(METHODS, ["none", *PLUGINS])) - valid:
         with pytest.raises(UserError) as refusal:
             check_pair(method, plugin)
         for other_method, other_plugin in PAIRS:
