@@ -56,6 +56,27 @@ published:
     when: {method: [foster], split: *half}
     set: {memory: {total: null, per_class: 20}}
 
+  # MEMO, EWC and PODNet, from PyCIL. PODNet's paper starts with half the classes, and keeps 20 images of each.
+  pycil_cifar:
+    when: {method: [memo, ewc, podnet], dataset: [cifar100]}
+    set: {model: {backbone: resnet32}}
+  ewc:
+    when: {method: [ewc]}
+    set: {train: {later: {epochs: 180, milestones: [70, 120, 150]}}}
+  podnet:
+    when: {method: [podnet]}
+    set:
+      memory: {total: null, per_class: 20}
+      train:
+        first: &podnet {epochs: 160, decay: cosine, milestones: [], weight_decay: 5.0e-4}
+        later: *podnet
+  podnet_split:
+    when: {method: [podnet], dataset: [cifar100, imagenet100], split: [published]}
+    set: {scenario: {base: 50}}
+  podnet_imagenet1k_split:
+    when: {method: [podnet], dataset: [imagenet1k], split: [published]}
+    set: {scenario: {base: 500}}
+
   # The single-backbone methods, from CafeBoost's appendix. They start with half the classes.
   single:
     when: {method: &single [finetune, lwf, lwf_replay, icarl, bic, lucir]}
@@ -208,13 +229,17 @@ published:
 # Our shorter presets shorten the stages of CPNS too.
 brief:
   cpns: {when: {plugin: [cpns]}, set: {plugin: {intra_epochs: 3, projector: {epochs: 1}}}}
+  podnet: {when: {method: [podnet]}, set: {method: {balanced_epochs: 2}}}
 mini:
   cpns: {when: {plugin: [cpns]}, set: {plugin: {intra_epochs: 6, projector: {epochs: 1}}}}
+  podnet: {when: {method: [podnet]}, set: {method: {balanced_epochs: 2}}}
 small:
   cpns: {when: {plugin: [cpns]}, set: {plugin: {intra_epochs: 4, projector: {epochs: 1}, joint_epochs: 12}}}
+  podnet: {when: {method: [podnet]}, set: {method: {balanced_epochs: 2}}}
 # Here CPNS shares out the host's epochs, in the paper's proportion, so that the arithmetic stays the same.
 quick:
   cpns: {when: {plugin: [cpns]}, set: {plugin: {intra_epochs: 26, projector: {epochs: 1}, joint_epochs: 44}}}
+  podnet: {when: {method: [podnet]}, set: {method: {balanced_epochs: 9}}}
 # Each method's published optimiser on CIFAR-100, for five epochs in batches of 16.
 vit:
   adapters:
