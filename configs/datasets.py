@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from cpns.configs.about import About
 from cpns.configs.schema import AugmentSettings
 
 LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".json")  # a `data.root` with one of these is a table
@@ -30,6 +31,7 @@ class Entry(NamedTuple):
     weights: tuple[str, ...] = ("random", "pretrained")  # it has presets for methods that start from these
     official: Size | None = None  # of a benchmark, so that no other data is reported under its name
     reads_files: bool = True
+    about: About = About()
 
 
 DATASETS = {
@@ -47,9 +49,17 @@ DATASETS = {
         stem="small",
         splits=("10-10", "50-10", "50-5", "50-2", "5-5"),
         official=Size(100, 50_000, 10_000),
+        about=About("CIFAR-100", "100 classes of 32 × 32 pictures", "Krizhevsky, 2009"),
     ),
-    "cub200": Entry("cub.load_cub200", splits=("100-20", "20-20", "10-10"), official=Size(200, 5_994, 5_794)),
-    "custom": Entry(None),  # read by the class that `data._target_` names
+    "cub200": Entry(
+        "cub.load_cub200",
+        splits=("100-20", "20-20", "10-10"),
+        official=Size(200, 5_994, 5_794),
+        about=About("CUB-200", "200 species of birds, in the official split", "Wah et al., 2011"),
+    ),
+    "custom": Entry(
+        None, about=About(summary="a class of your own, named by data._target_")
+    ),  # read by the class that `data._target_` names
     "digits": Entry(
         "digits.load_digits",
         image_size=8,
@@ -65,13 +75,17 @@ DATASETS = {
         ),
         stem="small",
         reads_files=False,
+        about=About("Digits", "scikit-learn's 8 × 8 digits, for trying things out", "Alpaydin and Kaynak"),
     ),
-    "folder": Entry("image_folder.load_folder"),
+    "folder": Entry(
+        "image_folder.load_folder", about=About(summary="your own images, in folders or listed in a table")
+    ),
     "imagenet100": Entry(
         "imagenet.load_imagenet100",
         splits=("10-10", "50-10", "50-5", "50-2"),
         weights=("random",),  # the usual pretrained backbones have learnt these very classes
         official=Size(100, None, 5_000),
+        about=About("ImageNet-100", "100 of ImageNet's classes, drawn with seed 1993", "Deng et al., 2009"),
     ),
     "imagenet1k": Entry(
         "imagenet.load_imagenet",
@@ -79,18 +93,25 @@ DATASETS = {
         splits=("100-100", "500-100", "500-50", "500-20"),
         weights=("random",),
         official=Size(1000, 1_281_167, 50_000),
+        about=About("ImageNet-1000", "all 1,000 classes of ILSVRC 2012", "Deng et al., 2009"),
     ),
     "imagenet_a": Entry(
         "imagenet_shifted.load_imagenet_a",
         splits=("20-20", "10-10", "100-20"),
         weights=("pretrained",),
         official=Size(200, 5_981, 1_519),
+        about=About(
+            "ImageNet-A", "200 classes of photos that fool ImageNet's models", "Hendrycks et al., 2021"
+        ),
     ),
     "imagenet_r": Entry(
         "imagenet_shifted.load_imagenet_r",
         splits=("20-20", "10-10", "5-5", "100-20"),
         weights=("pretrained",),
         official=Size(200, 24_000, 6_000),
+        about=About(
+            "ImageNet-R", "200 classes as art, cartoons and other renditions", "Hendrycks et al., 2021"
+        ),
     ),
 }
 BENCHMARKS = [name for name, entry in DATASETS.items() if entry.splits]
