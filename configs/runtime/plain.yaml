@@ -12,3 +12,4 @@ optimizer: plain
 cudnn_benchmark: false
 reuse_cpu_memory: false
 winograd: false
+tune_timm: false

@@ -1,7 +1,7 @@
 """Features of fixed extractors outside the training step: for herding, evaluation and the bank."""
 
-from collections.abc import Generator, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from itertools import islice
 
 import numpy as np
@@ -9,7 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from cpns.configs.errors import UserError, is_out_of_memory
 from cpns.engine.models.backbones import Extractor
+from cpns.engine.models.cpu_inference import cpu_batch_size, is_tunable, tuned_for_cpu
 from cpns.engine.runtime.runtime import Runtime
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loaders.base import Loader
@@ -61,12 +63,33 @@ class FeatureReader:
     ) -> Generator[tuple[int, Tensor], None, None]:
         runtime, size = self.runtime, self._batch_size
         starts = range(runtime.ranks.rank * size, len(ids), runtime.ranks.world_size * size)
-        parts = [np.arange(start, start + size).clip(max=len(ids) - 1) for start in starts]
+        piece = size  # the images that the extractors take at once
+        if runtime.tune_timm and any(map(is_tunable, extractors)):
+            extractors = list(map(tuned_for_cpu, extractors))
+            most = cpu_batch_size(self._loader.policy.size)
+            piece = max(rows for rows in range(1, min(most, size) + 1) if size % rows == 0)
+        padded = -(-len(ids) // piece) * piece
+        parts = [np.arange(start, min(start + size, padded)).clip(max=len(ids) - 1) for start in starts]
         requests = (Request(ids[p], None if view_seeds is None else view_seeds[None, p]) for p in parts)
-        stack = runtime.freeze(extractors)
-        with closing(self._loader.batches(images, requests)) as batches:
+        with _explaining_out_of_memory(size), closing(self._loader.batches(images, requests)) as batches:
+            stack = runtime.freeze(extractors)
             for start, pixels in zip(starts, batches, strict=True):
-                yield start, torch.cat(stack(pixels), dim=1)[: len(ids) - start]
+                features = torch.cat([torch.cat(stack(each), dim=1) for each in pixels.split(piece)])
+                yield start, features[: len(ids) - start]
+
+
+@contextmanager
+def _explaining_out_of_memory(batch_size: int) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not (isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error)):
+            raise
+        reason = str(error).partition("\n")[0]
+        raise UserError(
+            f"Out of memory while computing features. Lower eval.batch_size, which is {batch_size}, "
+            f"or data.image_size.\n{reason}"
+        ) from error
 
 
 class FeatureCache:

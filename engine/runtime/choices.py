@@ -9,6 +9,7 @@ import torch
 
 from cpns.configs.errors import UserError
 from cpns.configs.schema import MOST_STEPS_AHEAD, TIMM_PREFIX, Config, RuntimeSettings
+from cpns.engine.models.cpu_inference import is_amd
 from cpns.engine.runtime.apex import apex_fused_sgd
 from cpns.engine.runtime.ranks import Ranks
 from cpns.engine.runtime.runtime import Runtime, has_precision
@@ -43,6 +44,7 @@ def resolve_runtime(
         "compile": why_compiled,
         "cuda_graph": why_graph,
         "steps_ahead": _why_ahead(settings, ranks.device),
+        "tune_timm": _why_tune_timm(settings, ranks.device, precision),
     }
     if settings.sync_batchnorm and ranks.world_size > 1 and not cuda_graph:
         log.warning(
@@ -161,6 +163,15 @@ def _why_ahead(settings: RuntimeSettings, device: torch.device) -> str:
     if settings.steps_ahead != "auto":
         return "as set"
     return "enough to fill a GPU; fewer in a stage of several views" if device.type == "cuda" else "no GPU"
+
+
+def _why_tune_timm(settings: RuntimeSettings, device: torch.device, precision: str) -> str:
+    if not settings.tune_timm:
+        return "as set"
+    if device.type != "cpu" or precision != "fp32":
+        return "it serves fp32 on a CPU"
+    products = "oneDNN's products, since MKL's can be slow on AMD" if is_amd() else "the usual products"
+    return f"a frozen transformer gets small batches, and {products}"
 
 
 def augment_backend(config: Config, device: torch.device) -> str:

@@ -135,6 +135,10 @@ class Runtime:
     def winograd(self) -> bool:
         return self.settings.winograd and self.device.type == "cpu" and self.precision == "fp32"
 
+    @property
+    def tune_timm(self) -> bool:
+        return self.settings.tune_timm and self.device.type == "cpu" and self.precision == "fp32"
+
     def place(self, model: nn.Module) -> None:
         """Move a model to the device, in the run's memory format."""
         if self.settings.sync_batchnorm and self.ranks.world_size > 1:
@@ -170,6 +174,7 @@ class Runtime:
             "fold_batchnorm": self.fold_batchnorm,
             "fuse_frozen": self.fuse_frozen,
             "winograd": self.winograd,
+            "tune_timm": self.tune_timm,
             "given_up": dict(self.given_up),
         }
 
