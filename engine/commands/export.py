@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from cpns.engine.commands.status import user_path
+from cpns.engine.commands.trust import add_trust_option
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -16,6 +17,7 @@ def main(arguments: Sequence[str]) -> None:
         action="store_true",
         help="take uint8 pictures of any size, and give probabilities",
     )
+    add_trust_option(parser)
     options = parser.parse_args(arguments)
     from cpns.engine import api
 

@@ -8,11 +8,16 @@ from typing import Any
 
 from cpns.configs.errors import UserError
 from cpns.engine.commands.status import escaped, user_path
+from cpns.engine.commands.trust import add_trust_option
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(prog="cpns predict", description="Classify images with a run's model.")
-    parser.add_argument("run", type=user_path, metavar="RUN")
+    parser = argparse.ArgumentParser(
+        prog="cpns predict", description="Classify images with a run's model or an export."
+    )
+    parser.add_argument(
+        "run", type=user_path, metavar="RUN", help="a run's folder, or a file of `cpns export`"
+    )
     parser.add_argument("images", nargs="+", type=user_path, metavar="IMAGE_OR_FOLDER")
     parser.add_argument("--json", action="store_true", help="print one JSON object for each image")
     parser.add_argument("--top", type=int, metavar="K", help="classes to list (1, or 5 with --json)")
@@ -20,6 +25,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--task", type=int, metavar="N", help="the model after task N, counted from 1")
+    add_trust_option(parser)
     options = parser.parse_intermixed_args(arguments)
     from cpns.engine.inference.predict import predictions
     from cpns.pipelines.decode import pillow_limits

@@ -16,13 +16,13 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cpns.configs.errors import UserError
+from cpns.engine.inference.exported import DEFAULT_VERSION, SELF_CONTAINED_VERSION, view_metadata
 from cpns.engine.inference.trained import TrainedModel, load_model
 from cpns.engine.storage.names import require_not_run_file
 from cpns.engine.storage.run_folder import atomic_write
 
 _LARGEST_PROTOBUF = 2**31
-# `cpns_version` in the metadata. Each of the two kinds of file is written in its newest form.
-_DEFAULT_VERSION, _SELF_CONTAINED_VERSION = 4, 3
+_OPSET = 20  # onnxruntime has had it since 1.17
 
 
 def export(run: Path, out: Path, task: int | None, self_contained: bool) -> dict[str, Any]:
@@ -51,54 +51,55 @@ def export(run: Path, out: Path, task: int | None, self_contained: bool) -> dict
     return {"classes": len(model.classes), "difference": difference}
 
 
-class _Answering(nn.Module):
-    def __init__(self, model: TrainedModel) -> None:
+class _Outputs(nn.Module):
+    def __init__(self, model: TrainedModel, as_probabilities: bool) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.as_probabilities = model, as_probabilities
 
     def forward(self, images: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return self.model.answers(images)
+        return self.model.answers(images) if self.as_probabilities else self.model.outputs(images)
 
 
 def to_onnx(model: TrainedModel, self_contained: bool = False) -> bytes:
-    policy = model.policy
-    answers = ["probabilities", "rejection_score"] if model.can_reject else ["probabilities"]
+    import onnx
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
+    from cpns.engine.inference.onnx_front import with_preprocessing
+
     if sum(tensor.nbytes for tensor in model.state_dict().values()) >= _LARGEST_PROTOBUF:
         raise UserError("The model is over 2 GB, which is more than one ONNX file can hold.")
+    outputs = ["probabilities" if self_contained else "logits"]
+    if model.can_reject:
+        outputs.append("rejection_score")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     # PyTorch warns of its own deprecations, and its fused attention leaves strides that it cannot export.
     with warnings.catch_warnings(action="ignore"), sdpa_kernel(SDPBackend.MATH):
         program = torch.onnx.export(
-            _Answering(model).eval() if self_contained else model,
-            (torch.zeros(2, 3, policy.size, policy.size),),
+            _Outputs(model, self_contained).eval(),
+            (torch.zeros(2, 3, model.policy.size, model.policy.size),),
             input_names=["images"],
-            output_names=answers if self_contained else ["logits"],
+            output_names=outputs,
             dynamic_shapes=({0: "batch"},),
+            opset_version=_OPSET,
             verbose=False,
         )
     assert program is not None
-    # A self-contained file leaves only the conversion to RGB to its caller.
-    version, preprocessing = _SELF_CONTAINED_VERSION, asdict(model.conversion)
-    if not self_contained:
-        version = _DEFAULT_VERSION
-        if (shorter := policy.evaluation.shorter_side) is None:
-            preprocessing |= {"stretch_to": policy.size}
-        else:
-            preprocessing |= {"resize_shorter_side": shorter, "centre_crop": policy.size}
-        preprocessing |= {
-            "interpolation": policy.interpolation,
-            "mean": policy.mean,
-            "std": policy.std,
-        }
-    metadata = {"cpns_version": version, "classes": model.classes, "preprocessing": preprocessing}
-    program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
-    for node in program.model.graph:
-        node.metadata_props.clear()  # stack traces, with the paths of this machine
-    if not self_contained:
-        return program.model_proto.SerializeToString()
-    from cpns.engine.inference.onnx_front import with_preprocessing
+    ClearMetadataAndDocStringPass()(program.model)  # stack traces, with the paths of this machine
+    program.model.metadata_props.update(_metadata(model, self_contained))
+    proto = program.model_proto
+    # The exporter writes the newest version that it knows, which older runtimes refuse for no other reason.
+    proto.ir_version = onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
+    return (with_preprocessing(proto, model.policy) if self_contained else proto).SerializeToString()
 
-    return with_preprocessing(program.model_proto, policy).SerializeToString()
+
+def _metadata(model: TrainedModel, self_contained: bool) -> dict[str, str]:
+    """Return the file's metadata. Its `preprocessing` is what is left for the caller to do."""
+    conversion, view = asdict(model.conversion), view_metadata(model.policy.evaluation)
+    if self_contained:
+        metadata = {"cpns_version": SELF_CONTAINED_VERSION, "preprocessing": conversion, "view": view}
+    else:
+        metadata = {"cpns_version": DEFAULT_VERSION, "preprocessing": conversion | view}
+    return {key: json.dumps(value) for key, value in (metadata | {"classes": model.classes}).items()}
 
 
 @torch.no_grad()
@@ -121,7 +122,7 @@ def _compare_logits(model: TrainedModel, session: Any) -> tuple[float, bool]:
     """Return the logits' largest difference at another batch size than was traced, and whether it passes."""
     side = model.policy.size
     images = torch.randn(3, 3, side, side, generator=torch.Generator().manual_seed(0))
-    (exported,), expected = session.run(None, {"images": images.numpy()}), model(images)
+    (exported,), expected = session.run(["logits"], {"images": images.numpy()}), model(images)
     difference = float(np.abs(exported - expected.numpy()).max())
     if difference <= 1e-3 * max(1, float(expected.abs().max())):
         return difference, True

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from cpns.configs.schema import Config
 from cpns.configs.stored import restore_config
+from cpns.configs.targets import MODEL_SECTIONS
 from cpns.engine.closed_form.head import SolvedHead
 from cpns.engine.evaluation.metrics import nearest_mean_logits
 from cpns.engine.methods.base import Method
@@ -50,9 +51,14 @@ class TrainedModel(Classifier):
 
     def answers(self, images: Tensor) -> tuple[Tensor, ...]:
         """Return the probabilities [n, classes] and, if it `can_reject`, the rejection scores [n]."""
+        logits, *scores = self.outputs(images)
+        return logits.softmax(1), *scores
+
+    def outputs(self, images: Tensor) -> tuple[Tensor, ...]:
+        """Return what `answers` does, with logits in place of the probabilities."""
         features = self.features(images)
         scores = [self.head.rejection_score(features)] if isinstance(self.head, SolvedHead) else []
-        return self.read(features).softmax(1), *scores
+        return self.read(features), *scores
 
 
 def rebuild_method(checkpoint: Checkpoint, config: Config) -> Method:
@@ -65,7 +71,7 @@ def rebuild_method(checkpoint: Checkpoint, config: Config) -> Method:
 
 def load_model(run: str | os.PathLike[str], task: int | None = None) -> TrainedModel:
     checkpoint = finished_checkpoint(run, task)
-    config = restore_config(checkpoint["config"], ["runtime=fast"])
+    config = restore_config(checkpoint["config"], ["runtime=fast"], builds=MODEL_SECTIONS)
     method = rebuild_method(checkpoint, config)
     classifier = method.classifier()
     if method.rule == "nme":

@@ -203,7 +203,7 @@ def test_predict_onnx_and_the_runs_own_evaluation_agree(tmp_path, capsys, pair):
     steps = about["preprocessing"]
     prepare = transforms.Compose(
         [
-            *(transforms.Resize(steps["resize_shorter_side"]), transforms.CenterCrop(steps["centre_crop"])),
+            transforms.Resize([steps["stretch_to"]] * 2),
             *(transforms.ToTensor(), transforms.Normalize(steps["mean"], steps["std"])),
         ]
     )
