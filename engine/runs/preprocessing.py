@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cpns.configs.errors import UserError
 from cpns.configs.schema import TIMM_PREFIX, Config, DataSettings
-from cpns.engine.models.pretrained import normalisation
+from cpns.engine.models.pretrained import describe, normalisation
 from cpns.pipelines.scan import ScanResult
 
 log = logging.getLogger("cpns")
@@ -27,6 +27,17 @@ def settle_preprocessing(config: Config, earlier: Config | None = None) -> None:
         data.layout = "legacy"
     if data.bit_depth is None and earlier:
         data.bit_depth = earlier.data.bit_depth
+
+
+def settle_architecture(config: Config, earlier: Config | None, is_new: bool) -> None:
+    """Record the architecture of a timm backbone from a folder or the Hub, so that the run can rebuild it."""
+    model = config.model
+    if is_new:  # its settings may be a copy of another run's
+        model.architecture = None
+    elif earlier and earlier.model.architecture:
+        model.architecture = earlier.model.architecture
+    if model.architecture is None and model.backbone.startswith(TIMM_PREFIX):
+        model.architecture = describe(model.backbone.removeprefix(TIMM_PREFIX))
 
 
 def _dataset_name(data: DataSettings) -> str:

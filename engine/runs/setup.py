@@ -16,7 +16,7 @@ from cpns.engine import __version__
 from cpns.engine.methods.base import Method
 from cpns.engine.methods.build import ExtractorMaker, make_method
 from cpns.engine.runs.data import convert_for_model, make_loader, make_scenario
-from cpns.engine.runs.preprocessing import settle_preprocessing
+from cpns.engine.runs.preprocessing import settle_architecture, settle_preprocessing
 from cpns.engine.runs.start import Start
 from cpns.engine.runtime.choices import resolve_runtime
 from cpns.engine.runtime.ranks import Ranks
@@ -77,8 +77,9 @@ def set_up(
     It fills in the settings of preprocessing that `config` leaves open. `fetch_weights` loads a pretrained
     backbone's weights, and `any_size` accepts pictures of other sizes than the dataset's.
     """
-    earlier = start.on_same_data
-    settle_preprocessing(config, restore_config(earlier["config"], builds=()) if earlier else None)
+    earlier = restore_config(start.on_same_data["config"], builds=()) if start.on_same_data else None
+    settle_preprocessing(config, earlier)
+    settle_architecture(config, earlier, is_new=start.kind == "new")
     # The model comes first, so that a mistake in it does not wait for a million files to be listed.
     policy, new_extractor = make_policy(config), ExtractorMaker(config, fetch_weights)
     method = make_method(config, new_extractor)
