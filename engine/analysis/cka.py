@@ -35,7 +35,7 @@ def write_cka(
     images: int,
     batch_size: int,
     device: str,
-    vector: str | None,
+    vector: str,
 ) -> dict[str, NDArray[np.float64]]:
     """Write the tables and figures of CKA to `out`, and return each run's mean by layer."""
     if min(images, batch_size) < SMALLEST_BATCH:
@@ -58,7 +58,7 @@ def write_cka(
     output.write_table(_pairs_table(alignments), out)
     with output.figure_style():
         for name, figure in (("cka", _layers_chart(alignments)), ("cka-pairs", _pairs_chart(alignments))):
-            for suffix in filter(None, ("png", vector)):
+            for suffix in ("png", vector):
                 output.write_figure(figure, out / f"{name}.{suffix}")
     return {name: _of_pairs(alignment).mean(1) for name, alignment in alignments.items()}
 

@@ -4,8 +4,10 @@ import csv
 import html
 import io
 import re
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import groupby
 from typing import NamedTuple
 
 from tabulate import tabulate
@@ -18,6 +20,10 @@ class Measured(NamedTuple):
     deviation: float | None
 
 
+class Best(Measured):
+    """The best figure of its column, which is set in bold."""
+
+
 Cell = str | int | float | Measured | None
 
 _LATEX = str.maketrans(
@@ -27,7 +33,10 @@ _LATEX = str.maketrans(
     | {"λ": r"$\lambda$", "γ": r"$\gamma$", "β": r"$\beta$"}
     # After the end of a line, these two would be read as arguments of \\.
     | {"[": "{[}", "*": "{*}"}
+    | {'"': r"{\ttfamily\char34}"}  # the text font has a curly quote in its place
 )
+# pdfLaTeX stops at a character that its default fonts lack. They have most accented Latin letters.
+_NOT_IN_PDFLATEX = re.compile("[^ -~À-ž–—‘’“”°]|[ÐðÞþĄąĐđĘęĦħĮįĸĿŀŉŊŋŦŧŲų]")
 _LONGEST_UNWRAPPED = 70
 
 
@@ -51,11 +60,30 @@ class Table:
     records: Sequence[Mapping[str, Cell]]  # all with the same columns
     notes: Sequence[str] = ()
     decimals: int = 2
+    # By column: its headings from the top down, of which LaTeX and HTML join those that neighbours share.
+    headings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    rule_before: int = 0  # the record that begins a second block, if any
 
     @property
     def columns(self) -> list[str]:
         """The names of the columns that are not empty."""
         return [name for name in self.records[0] if any(record[name] is not None for record in self.records)]
+
+    @property
+    def spans(self) -> list[list[tuple[str, int]]]:
+        """The lines above the columns' own headings, each as texts with their widths in columns."""
+        depth = max(map(len, self.headings.values()), default=1)
+        stacks = [self.headings.get(name, ("",) * depth) for name in self.columns]
+        return [
+            [
+                (printable(top[-1]), len(list(same)))
+                for top, same in groupby(stack[:level] for stack in stacks)
+            ]
+            for level in range(1, depth)
+        ]
+
+    def heading(self, column: str) -> str:
+        return self.headings.get(column, (column,))[-1]
 
     def holds(self, column: str, kind: type) -> bool:
         """Return whether any cell of the column is of the type `kind`."""
@@ -88,30 +116,49 @@ class Table:
         return output.getvalue()
 
     def as_markdown(self) -> str:
-        header, *body = self._lines(_markdown)
+        header, body = [_markdown(printable(name)) for name in self.columns], self._body(_markdown, "**%s**")
         align = "".join("l" if self.holds(name, str) else "r" for name in self.columns)
         table = format_table(header, body, align, "pipe")
         return "\n\n".join([table, *(_markdown(printable(note)) for note in self.notes)]) + "\n"
 
     def as_latex(self) -> str:
-        header, *body = (" & ".join(line) + r" \\" for line in self._lines(_latex))
+        header = " & ".join(_latex(self.heading(name)) for name in self.columns) + r" \\"
+        # \boldmath reaches the ±, which is set as mathematics.
+        body = [" & ".join(line) + r" \\" for line in self._body(_latex, r"{\bfseries\boldmath %s}")]
+        if 0 < self.rule_before < len(body):
+            body.insert(self.rule_before, r"\midrule")
         lines = [
             r"% Needs \usepackage{booktabs,graphicx}. A table wider than the line is scaled to fit.",
             r"\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{{''.join(map(self._latex_column, self.columns))}}}",
-            *(r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}}"),
-            *(rf"\par{{\footnotesize\raggedright {_latex(printable(note))}\par}}" for note in self.notes),
+            *(
+                r"\toprule",
+                *map(_latex_spans, self.spans),
+                header,
+                r"\midrule",
+                *body,
+                r"\bottomrule",
+                r"\end{tabular}}",
+            ),
+            *(
+                rf"\par\smallskip{{\footnotesize\raggedright {_latex(printable(note))}\par}}"
+                for note in self.notes
+            ),
         ]
         return "\n".join(lines) + "\n"
 
-    def _lines(self, escape: Callable[[str], str]) -> list[list[str]]:
+    def _body(self, escape: Callable[[str], str], bold: str) -> list[list[str]]:
+        def marked(cell: Cell) -> str:
+            if cell is None and self.headings:
+                return "-"
+            return (bold if isinstance(cell, Best) else "%s") % escape(self.text(cell))
+
         columns = self.columns
-        body = [[self.text(record[name]) for name in columns] for record in self.records]
-        return [list(map(escape, line)) for line in [columns, *body]]
+        return [[marked(record[name]) for name in columns] for record in self.records]
 
     def _latex_column(self, name: str) -> str:
         if not self.holds(name, str):
-            return "r"
+            return "c" if self.headings else "r"
         longest = max(len(self.text(record[name])) for record in self.records)
         return "l" if longest <= _LONGEST_UNWRAPPED else r"p{0.75\linewidth}"
 
@@ -132,4 +179,19 @@ def _markdown(text: str) -> str:
 
 
 def _latex(text: str) -> str:
-    return re.sub(r"-(?=-)", "-{}", text.translate(_LATEX))
+    text = re.sub(r"-(?=-)", "-{}", unicodedata.normalize("NFC", text).translate(_LATEX))
+    # XeLaTeX and LuaLaTeX, which have \Umathchar, set any character. pdfLaTeX prints its number.
+    return _NOT_IN_PDFLATEX.sub(
+        lambda found: rf"\ifdefined\Umathchar {found[0]}\else(U+{ord(found[0]):04X})\fi{{}}", text
+    )
+
+
+def _latex_spans(spans: Sequence[tuple[str, int]]) -> str:
+    """Return a line of headings that span several columns, with a rule under each."""
+    cells, rules, start = [], [], 1
+    for text, width in spans:
+        cells.append(rf"\multicolumn{{{width}}}{{c}}{{{_latex(text)}}}")
+        if text:
+            rules.append(rf"\cmidrule(lr){{{start}-{start + width - 1}}}")
+        start += width
+    return " & ".join(cells) + r" \\ " + "".join(rules)

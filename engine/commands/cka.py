@@ -18,7 +18,12 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--images", type=int, default=1024, help="how many to draw (default: %(default)s)")
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
-    parser.add_argument("--vector", choices=["pdf", "svg"], help="write the figures in this format too")
+    parser.add_argument(
+        "--vector",
+        choices=["pdf", "svg"],
+        default="pdf",
+        help="the figures' format besides PNG (default: pdf)",
+    )
     add_trust_option(parser)
     options = parser.parse_intermixed_args(arguments)
     del options.trust_code  # `cli.main` has acted on it

@@ -13,7 +13,12 @@ def main(arguments: Sequence[str]) -> None:
         "runs", nargs="+", type=user_path, metavar="RUN", help="a run's folder, or a folder of runs"
     )
     parser.add_argument("--out", required=True, type=user_path, metavar="DIR", help="where index.html goes")
-    parser.add_argument("--vector", choices=["pdf", "svg"], help="write the figures in this format too")
+    parser.add_argument(
+        "--vector",
+        choices=["pdf", "svg"],
+        default="pdf",
+        help="the figures' format besides PNG (default: pdf)",
+    )
     options = parser.parse_args(arguments)
     require_analysis_extra("matplotlib", "jinja2")
     from cpns.engine.analysis.report.page import write_report

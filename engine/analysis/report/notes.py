@@ -2,11 +2,14 @@
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from itertools import combinations
 
+from cpns.configs.datasets import DATASETS
+from cpns.configs.provenance import changed_modules
 from cpns.configs.schema import TIMM_PREFIX
 from cpns.engine.analysis.report.labels import show, title
 from cpns.engine.analysis.report.published import published_for
-from cpns.engine.analysis.report.rows import Row, group_by, row_numbers, rows_by_value
+from cpns.engine.analysis.report.rows import Row, group_by, on_same_images, row_numbers, rows_by_value
 from cpns.engine.analysis.report.runs import Run
 
 Facts = dict[str, str]  # by setting; a fact in plain words has the key ""
@@ -33,7 +36,8 @@ def cautions(rows: Sequence[Row], runs: Sequence[Run]) -> list[str]:
         ("hardware, so their times cannot be compared", rows, lambda run: {"": run.hardware}),
     ]
     notes = [note for aspect in aspects for note in _difference(*aspect)]
-    return [*notes, *_other_classes(finished), *_incomplete(rows, runs), *_reconstructions(rows)]
+    notes += [*_other_data(finished), *_other_code(rows), *_other_seeds(rows), *_doubtful_benchmarks(rows)]
+    return [*_warnings(rows), *notes, *_incomplete(rows, runs), *_reconstructions(rows)]
 
 
 def credits(rows: Sequence[Row]) -> list[str]:
@@ -42,7 +46,7 @@ def credits(rows: Sequence[Row]) -> list[str]:
 
 
 def _difference(aspect: str, rows: Sequence[Row], describe: Callable[[Run], Facts]) -> Iterator[str]:
-    groups = rows_by_value((describe(run), row) for row in rows for run in row.runs)
+    groups = rows_by_value((facts, row) for row in rows for run in row.runs if (facts := describe(run)))
     if len(groups) < 2:
         return
     variants, where = zip(*groups, strict=True)
@@ -76,11 +80,17 @@ def _tasks(run: Run) -> Facts:
 
 def _scored_on(run: Run) -> Facts:
     held_out = run.settings["data.validation"]
+    if run.is_cross_validated:
+        return {"": "all images, by cross-validation"}
     if run.added_after:
         if run.results.get("time", {}).get("solving"):
             return {"": "all that it and the earlier run held out"}
         return {"": "for the old classes, the few that the earlier run kept"}
-    return {"": f"validation, {100 * held_out:g} % of the training set" if held_out else "the test set"}
+    if held_out:
+        return {"": f"validation, {100 * held_out:g} % of the training set"}
+    if run.is_user_data and not run.provenance["images_digest"]:
+        return {}  # earlier releases called every such split "test"
+    return {"": f"the {run.results.get('evaluated_on', 'test')} set"}
 
 
 def _backbone(run: Run) -> Facts:
@@ -101,12 +111,52 @@ def _memory(run: Run) -> Facts:
     return {key: value for key, value in _section(run, "memory.").items() if value != "null"}
 
 
-def _other_classes(rows: Sequence[Row]) -> Iterator[str]:
-    """Note rows with equal settings and different classes, as two folders of a user's images give."""
+def _warnings(rows: Sequence[Row]) -> Iterator[str]:
+    for warning, where in rows_by_value((warning, row) for row in rows for warning in row.warnings):
+        yield f"Warning in {where}: {warning}"
+
+
+def _other_code(rows: Sequence[Row]) -> Iterator[str]:
+    changed: dict[str, list[Row]] = {}
+    for pair in combinations(rows, 2):
+        for module in changed_modules(*(row.first.provenance["code"] for row in pair)):
+            changed.setdefault(module, []).extend(pair)
+    for module, differing in changed.items():
+        yield f"The runs differ in the source of {module}: {row_numbers(differing)}."
+    if unknown := [
+        row for row in rows if row.first.has_own_code and row.first.provenance["code_digest"] is None
+    ]:
+        yield f"An earlier release did not record the code of your own classes in {row_numbers(unknown)}."
+
+
+def _other_seeds(rows: Sequence[Row]) -> Iterator[str]:
+    groups = rows_by_value((sorted(row.by_seed), row) for row in rows if row.finished)
+    if len(groups) > 1:
+        detail = "; ".join(f"{show(seeds)} ({where})" for seeds, where in groups)
+        yield (
+            f"The rows differ in their seeds: {detail}. "
+            "Tables give each row's own mean, and figures of differences use only the seeds that rows share."
+        )
+
+
+def _doubtful_benchmarks(rows: Sequence[Row]) -> Iterator[str]:
+    if partial := [row for row in rows if row.first.is_partial]:
+        yield f"Only a part of the benchmark, with no published figure beside it: {row_numbers(partial)}."
+    in_pretraining = [name for name, entry in DATASETS.items() if "pretrained" not in entry.weights]
+    pretrained = (row for row in rows if row.first.settings["model.pretrained"])
+    if known := [row for row in pretrained if row.first.settings["data.dataset"] in in_pretraining]:
+        yield f"Most pretrained backbones have already learnt ImageNet's classes: {row_numbers(known)}."
+
+
+def _other_data(rows: Sequence[Row]) -> Iterator[str]:
+    """Note rows with equal settings and other classes or images, as two folders of a user's images give."""
     for alike in group_by(rows, lambda row: (_benchmark(row.first), _tasks(row.first))):
         groups = group_by(alike, lambda row: row.first.results["classes"])
         if len(groups) > 1:
             yield f"The runs differ in their classes: {' against '.join(map(row_numbers, groups))}."
+        for parts in map(on_same_images, groups):
+            if len(parts) > 1:
+                yield f"The runs differ in their images: {' against '.join(map(row_numbers, parts))}."
 
 
 def _incomplete(rows: Sequence[Row], runs: Sequence[Run]) -> Iterator[str]:

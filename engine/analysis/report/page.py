@@ -9,11 +9,11 @@ import jinja2
 from matplotlib.figure import Figure
 
 from cpns.engine.analysis import output
-from cpns.engine.analysis.report import charts, diagnostics, notes, summaries
+from cpns.engine.analysis.report import charts, diagnostics, notes, paper, summaries
 from cpns.engine.analysis.report.rows import Row, make_rows
 from cpns.engine.analysis.report.runs import read_runs
 from cpns.engine.analysis.report.sweeps import find_sweeps
-from cpns.engine.analysis.table import Measured
+from cpns.engine.analysis.table import Best, Measured, printable
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,14 @@ class Picture:
     width: int  # on the page, in pixels
 
 
-def write_report(folders: Sequence[Path], out: Path, vector: str | None) -> list[str]:
+def write_report(folders: Sequence[Path], out: Path, vector: str) -> list[str]:
     """Write the page with its tables and figures to `out`, and return its cautions."""
     runs = read_runs(folders)
     rows = make_rows(runs)
     cautions, credits = notes.cautions(rows, runs), notes.credits(rows)
     tables = [
         summaries.results_table(rows, [*cautions, *credits]),
+        paper.paper_table(rows),
         summaries.rules_table(rows),
         summaries.settings_table(rows),
         summaries.runs_table(rows, runs),
@@ -42,7 +43,8 @@ def write_report(folders: Sequence[Path], out: Path, vector: str | None) -> list
         output.write_table(table, out / "tables")
     with output.figure_style():
         pictures = [_save(*drawn, out / "figures", vector) for drawn in _draw(rows)]
-    page = _render(runs=runs, rows=rows, cautions=cautions, credits=credits, tables=filled, pictures=pictures)
+    texts = {"cautions": list(map(printable, cautions)), "credits": credits, "vector": vector}
+    page = _render(runs=runs, rows=rows, tables=filled, pictures=pictures, **texts)
     output.write(out / "index.html", page)
     return cautions
 
@@ -68,11 +70,10 @@ def _draw(rows: Sequence[Row]) -> Iterator[tuple[str, str, str, Figure]]:
                 break
 
 
-def _save(section: str, name: str, caption: str, figure: Figure, folder: Path, vector: str | None) -> Picture:
+def _save(section: str, name: str, caption: str, figure: Figure, folder: Path, vector: str) -> Picture:
     png = output.write_figure(figure, folder / f"{name}.png")
-    if vector:
-        output.write_figure(figure, folder / f"{name}.{vector}")
-    return Picture(section, name, caption, b64encode(png).decode(), round(104 * figure.get_figwidth()))
+    output.write_figure(figure, folder / f"{name}.{vector}")
+    return Picture(section, name, caption, b64encode(png).decode(), round(130 * figure.get_figwidth()))
 
 
 def _render(**content: object) -> str:
@@ -83,4 +84,4 @@ def _render(**content: object) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.get_template("report.html").render(Text=str, Measured=Measured, **content)
+    return environment.get_template("report.html").render(Text=str, Measured=Measured, Best=Best, **content)

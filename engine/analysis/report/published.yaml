@@ -110,3 +110,35 @@ sources:
       cifar100_ncm: [83.4]
       cifar100_ridge: [87.0]
       cifar100_ranpac: [89.0]
+
+  # The figures of these papers for CUB-200 are left out: their copy of it is not in the official split.
+  - credit: the logs of SimpleCIL and APER (Zhou et al., arXiv 2303.07338) in zhoudw-zdw/RevisitingCIL
+    fields: [last, avg]
+    figures:
+      imagenet_r_simplecil: [54.55, 61.26]
+      imagenet_a_simplecil: [48.91, 59.77]
+      cifar100_aper: [85.15, 90.65]
+      imagenet_r_aper: [67.95, 75.82]
+      imagenet_a_aper: [49.37, 60.47]
+
+  - credit: the results of EASE (Zhou et al., CVPR 2024), whose repository is sun-hailong/CVPR24-Ease
+    fields: [last, avg]
+    figures:
+      cifar100_ease: [85.80, 91.51]
+      imagenet_r_ease: [76.17, 81.74]
+      imagenet_a_ease: [55.04, 65.34]
+
+  - credit: the table of MOS (Sun et al., AAAI 2025), for the code of LAMDA-CL/LAMDA-PILOT
+    fields: [last, avg]
+    figures:
+      cifar100_l2p: [79.93, 85.94]
+      imagenet_r_l2p: [69.77, 75.46]
+      imagenet_a_l2p: [41.71, 49.39]
+      cifar100_coda_prompt: [81.96, 89.11]
+      imagenet_r_coda_prompt: [72.27, 77.97]
+      imagenet_a_coda_prompt: [42.73, 53.54]
+
+  - credit: the table of RanPAC (McDonnell et al., NeurIPS 2023) in its repository, RanPAC/RanPAC
+    fields: [last]
+    figures:
+      cifar100_ranpac_adapter: [92.2]

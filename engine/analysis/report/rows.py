@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from cpns.engine.analysis.report.labels import label_rows
 from cpns.engine.analysis.report.runs import Run
+from cpns.engine.analysis.report.sameness import other_code, other_images, partition, same_images
 
 Item = TypeVar("Item")
 Spread = tuple[NDArray[np.float64], NDArray[np.float64] | None]
@@ -35,6 +36,14 @@ class Row:
     def title(self) -> str:
         return f"{self.number}. {self.label}"
 
+    @property
+    def by_seed(self) -> dict[int, Run]:
+        return {run.seed: run for run in self.runs}
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(warning for run in self.runs for warning in run.provenance["warnings"]))
+
     def spread(self, field: str, rule: str | None = None) -> Spread | None:
         """Return a result's mean and deviation over the seeds, or None if a run is too old to have it."""
         values = [(run.rules.get(rule, {}) if rule else run.results).get(field) for run in self.runs]
@@ -58,17 +67,46 @@ def group_by(items: Iterable[Item], key: Callable[[Item], Any]) -> list[list[Ite
 def make_rows(runs: Sequence[Run]) -> list[Row]:
     """Group runs into rows, the finished ones first. A run that has not ended a task yet is in none."""
     scored = sorted((run for run in runs if run.results), key=lambda run: not run.results["finished"])
-    groups = [part for group in group_by(scored, _experiment) for part in _with_distinct_seeds(group)]
-    firsts = [group[0] for group in groups]
-    labels = [
-        label + "".join(f" ({remark})" for remark in _remarks(run, firsts))
-        for label, run in zip(label_rows(firsts), firsts, strict=True)
+    groups = [
+        part
+        for alike in group_by(scored, _experiment)
+        for same in partition(
+            alike, lambda run, other: same_images(run, other) and not other_code(run, other)
+        )
+        for part in _with_distinct_seeds(same)
     ]
+    firsts = [group[0] for group in groups]
+    labels = [label + remarks(run, firsts) for label, run in zip(label_rows(firsts), firsts, strict=True)]
     uses = Counter(labels)
     return [
         Row(number, label if uses[label] == 1 else f"{label} [{group[0].name}]", group)
         for number, (label, group) in enumerate(zip(labels, groups, strict=True), 1)
     ]
+
+
+def on_same_images(rows: Iterable[Row]) -> list[list[Row]]:
+    """Split rows that are known to have had other images."""
+    return partition(rows, lambda row, other: not other_images(row.first, other.first))
+
+
+def shared_seeds(rows: Iterable[Row]) -> list[int]:
+    return sorted(set.intersection(*(set(row.by_seed) for row in rows)))
+
+
+def paired_difference(row: Row, reference: Row) -> Spread | None:
+    """Return the row's accuracy minus the reference's after each task, over the seeds that both have.
+
+    It is NaN after a task at which the two had not seen the same classes, and None without a shared seed.
+    """
+    if not (seeds := shared_seeds([row, reference])):
+        return None
+
+    def by_classes(run: Run) -> dict[frozenset[str], float]:
+        seen = (frozenset(run.results["classes"][:count]) for count in run.classes_seen)
+        return dict(zip(seen, run.results["accuracy"], strict=True))
+
+    pairs = [(by_classes(row.by_seed[seed]), by_classes(reference.by_seed[seed])) for seed in seeds]
+    return mean_and_deviation([[own[seen] - other.get(seen, np.nan) for seen in own] for own, other in pairs])
 
 
 def row_numbers(rows: Iterable[Row]) -> str:
@@ -90,8 +128,10 @@ def rows_by_value(pairs: Iterable[tuple[Item, Row]]) -> list[tuple[Item, str]]:
 
 
 def _experiment(run: Run) -> Any:
-    """Return what a row's runs share. The classes show `scenario.max_tasks` and the data's folder."""
-    return run.settings | {"seed": None}, run.results["finished"], run.task_classes, run.results.get("name")
+    """Return what a row's runs share besides their images and code. The classes show `scenario.max_tasks`."""
+    unknown_code = run.has_own_code and run.provenance["code_digest"] is None
+    scores = run.results["finished"], run.is_cross_validated, run.is_partial, run.added_after
+    return run.settings | {"seed": None}, scores, run.task_classes, run.results.get("name"), unknown_code
 
 
 def _with_distinct_seeds(runs: list[Run]) -> Iterator[list[Run]]:
@@ -103,8 +143,19 @@ def _with_distinct_seeds(runs: list[Run]) -> Iterator[list[Run]]:
             yield [attempts[attempt] for attempts in by_seed if attempt < len(attempts)]
 
 
+def remarks(run: Run, others: Sequence[Run]) -> str:
+    """Return what a label must add in brackets, because no setting shows it."""
+    return "".join(f" ({remark})" for remark in _remarks(run, others))
+
+
 def _remarks(run: Run, others: Sequence[Run]) -> Iterator[str]:
     tasks = len(run.classes_seen)
+    if any(other.dataset == run.dataset and other_images(run, other) for other in others):
+        yield f"images {(run.provenance['images_digest'] or run.fingerprint or 'unknown')[:7]}"
+    if any(other_code(run, other) for other in others):
+        yield f"code {str(run.provenance['code_digest'])[:7]}"
+    if run.is_cross_validated and not all(other.is_cross_validated for other in others):
+        yield "cross-validation"
     if run.results.get("reconstructed"):
         yield "our reconstruction"
     if run.added_after:

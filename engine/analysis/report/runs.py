@@ -2,19 +2,25 @@
 
 import json
 import os
+import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, repeat
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 
+from cpns.configs.datasets import DATASETS, Size
 from cpns.configs.errors import UserError
 from cpns.configs.fields import flatten
+from cpns.configs.provenance import Provenance, digest, read_provenance
 from cpns.configs.schema import effective_settings
 from cpns.engine.analysis.names import short_names
 from cpns.engine.storage.migrations import RESULTS_VERSION, require_known_version
+from cpns.engine.storage.names import CONFIG, FINGERPRINT
 
 _NEEDED = {"finished", "classes", "rule", "accuracy", "last", "avg", "matrix", "seconds", "runtime", "recipe"}
 
@@ -33,6 +39,87 @@ class Run:
     @property
     def dataset(self) -> str:
         return self.results.get("dataset") or self.settings["data.dataset"]
+
+    @property
+    def is_user_data(self) -> bool:
+        return self.settings["data.dataset"] in ("folder", "custom")
+
+    @property
+    def has_own_code(self) -> bool:
+        targets = (value for key, value in self.settings.items() if key.endswith("._target_") and value)
+        return any(not target.startswith("cpns.") for target in targets)
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        return read_provenance(self.results)
+
+    @cached_property
+    def _files(self) -> dict[str, Any]:
+        """The fingerprint's records of the learnt classes' images, by split. Empty if it cannot be read."""
+        try:
+            with np.load(self.path / FINGERPRINT, allow_pickle=False) as arrays:
+                records = {split: arrays[split] for split in ("train", "test")}
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            return {}
+        return {split: rows[rows["label"] < len(self.results["classes"])] for split, rows in records.items()}
+
+    @cached_property
+    def fingerprint(self) -> str | None:
+        """A digest of the images, for comparing with a run of an earlier release, which recorded none."""
+        parts = []
+        for split, rows in self._files.items():
+            # Of many files only a sample has digests.
+            content = rows["digest"] if rows["digest"].all() else rows["size"]
+            names = np.array(self.results["classes"], dtype=object)[rows["label"]]
+            parts.append((split, sorted(zip(names, content.tolist(), strict=True))))
+        return digest(parts) if parts else None
+
+    @cached_property
+    def data_root(self) -> str | None:
+        """Where the images lay: the last resort in telling whether an old run had the same ones."""
+        if not (file := self.path / CONFIG).exists():
+            return self.dataset
+        return _parse(file, {"data"})["data"].get("root")
+
+    @property
+    def _official(self) -> Size | None:
+        return getattr(DATASETS.get(self.settings["data.dataset"]), "official", None)
+
+    @property
+    def has_every_class(self) -> bool:
+        """Whether the run has learnt all classes of a benchmark."""
+        return self._official is not None and len(self.results["classes"]) == self._official.classes
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether a benchmark had other numbers of images than the official ones."""
+        if self.results.get("partial_benchmark"):
+            return True
+        # Earlier releases did not record that, but their fingerprints show it.
+        if not self.has_every_class or self.settings["data.validation"]:
+            return False
+        return any(
+            getattr(self._official, split) not in (None, len(rows)) for split, rows in self._files.items()
+        )
+
+    @property
+    def is_whole_benchmark(self) -> bool:
+        """Whether the scores are those of all of a benchmark's official test images, as papers' are."""
+        on_test = self.results["finished"] and self.results.get("evaluated_on", "test") == "test"
+        return on_test and self.has_every_class and not self.is_partial and not self.added_after
+
+    @property
+    def is_cross_validated(self) -> bool:
+        return self.results.get("evaluated_on") == "cross-validation"
+
+    @property
+    def scored_on(self) -> str:
+        """What the scores are of, such as "test images"."""
+        return (
+            "cross-validation"
+            if self.is_cross_validated
+            else f"{self.results.get('evaluated_on', 'test')} images"
+        )
 
     @property
     def added_after(self) -> int:

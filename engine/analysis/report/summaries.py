@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from cpns.engine.analysis.report.labels import differing_settings, method_title, show
+from cpns.engine.analysis.report.labels import differing_settings, method_title, readers_of, shown_value
 from cpns.engine.analysis.report.published import published_for
 from cpns.engine.analysis.report.rows import Row, rows_by_value
 from cpns.engine.analysis.report.runs import Run
@@ -45,9 +45,10 @@ def rules_table(rows: Sequence[Row]) -> Table:
 
 
 def settings_table(rows: Sequence[Row]) -> Table:
-    records = []
-    for key in differing_settings([row.first for row in rows]):
-        values = [(show(row.first.settings[key]), row) for row in rows if key in row.first.settings]
+    records, runs = [], [row.first for row in rows]
+    for key in differing_settings(runs):
+        readers = {run.path for run in readers_of(key, runs)}
+        values = [(shown_value(row.first.settings, key), row) for row in rows if row.first.path in readers]
         records += [{"Setting": key, "Value": value, "In": where} for value, where in rows_by_value(values)]
     return Table("settings", "Settings that differ", records)
 
@@ -59,11 +60,18 @@ def runs_table(rows: Sequence[Row], runs: Sequence[Run]) -> Table:
         results = run.results
         state = "finished" if results.get("finished") else "unfinished" if results else "no results yet"
         records.append(
-            {"Row": number, "Folder": run.name, "Method": method_title(run), "Seed": run.seed, "State": state}
+            {
+                "Row": number,
+                "Folder": run.name,
+                "Method": method_title(run.settings),
+                "Seed": run.seed,
+                "State": state,
+            }
             | {"Tasks": len(results.get("accuracy", []))}
             | {"Last": results.get("last"), "Avg": results.get("avg")}
             | {"Minutes": results["seconds"] / 60 if results else None}
             | {"Hardware": run.hardware if results else None}
+            | {"Scored on": run.scored_on if results else None, "Version": run.provenance["cpns_version"]}
         )
     return Table("runs", "Runs", records)
 

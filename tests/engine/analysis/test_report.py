@@ -48,7 +48,9 @@ def test_the_page_is_self_contained_keeps_names_as_text_and_needs_no_torch(write
     assert not page.tags & {"b", "i", "script"}
     assert all(link.startswith(("data:", "#")) for link in page.links)
     figures = sorted(path.name for path in (tmp_path / "out" / "figures").iterdir())
-    assert figures == ["accuracy-1.png", "tasks-row1.png", "time.png"]
+    assert figures == [
+        f"{name}.{kind}" for name in ("accuracy-1", "tasks-row1", "time") for kind in ("pdf", "png")
+    ]
     assert sum(link.startswith("data:image/png") for link in page.links) == 3
     with (tmp_path / "out" / "tables" / "classes.csv").open(encoding="utf-8") as file:
         assert [line["Classes"] for line in csv.DictReader(file)] == [NAMES[0], "'=1+1", *NAMES[2:]]
@@ -67,8 +69,11 @@ def test_figures_hold_the_means_and_keep_names_as_text(write_run, tmp_path):
         with matplotlib.rc_context({"svg.fonttype": "none"}):
             svg = output.write_figure(matrices, tmp_path / "tasks.svg").decode()
     lines = [[line.get_xydata().tolist() for line in axes.lines] for axes in curves.axes]
-    assert lines == [[[[1, 85], [2, 55]], [[1, 86], [2, 52]]], [[[1, 0], [2, 0]], [[1, 1], [2, -3]]]]
-    accuracy, confusion = (axes.images[0].get_array().filled(np.nan) for axes in matrices.axes)
+    assert lines == [
+        [[[1, 85], [2, 55]], [[1, 86], [2, 52]]],
+        [[[1, 0], [2, 0]], [[1, 6], [2, -8]]],
+    ]  # seed 1 alone
+    accuracy, confusion = (axes.collections[0].get_array().filled(np.nan) for axes in matrices.axes)
     np.testing.assert_array_equal(accuracy, [[85, np.nan], [55, 55]])
     np.testing.assert_array_equal(confusion, [[80, 20], [5, 95]])
     assert re.search(r">\$x\$ +1</text>", svg)

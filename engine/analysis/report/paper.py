@@ -1,0 +1,138 @@
+"""The table for a paper: a line for each method, and Avg and Last for each dataset and split."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from cpns.configs.datasets import DATASETS
+from cpns.engine.analysis.report.labels import label, method_title
+from cpns.engine.analysis.report.published import Quote, quotes_on
+from cpns.engine.analysis.report.rows import Row, group_by, on_same_images, remarks
+from cpns.engine.analysis.report.runs import Run
+from cpns.engine.analysis.report.summaries import measured
+from cpns.engine.analysis.table import Best, Cell, Measured, Table
+
+_METRICS = {"avg": "Avg", "last": "Last"}
+_IN_THE_HEADING = ("data.dataset", "data.validation", "scenario.base", "scenario.increment")
+_DECIMALS = 2
+
+
+@dataclass(frozen=True)
+class _Column:
+    """The results on one dataset and split, each by the label of its line."""
+
+    dataset: str
+    split: str
+    rows: dict[str, Row]
+    quotes: dict[str, Quote]
+
+    def cells(self, field: str) -> dict[str, Measured]:
+        """Return a metric's figures. The best is marked, unless it is alone or an upper bound."""
+        cells = {name: cell for name, row in self.rows.items() if (cell := measured(row, field))}
+        for name, quote in self.quotes.items():
+            if field in quote.figures:
+                cells[name] = Measured(quote.figures[field], None)
+        bounds = [name for name, row in self.rows.items() if row.first.settings["method.name"] == "joint"]
+        printed = {name: round(cell.mean, _DECIMALS) for name, cell in cells.items() if name not in bounds}
+        best = [name for name in printed if len(printed) > 1 and printed[name] == max(printed.values())]
+        return cells | {name: Best(*cells[name]) for name in best}
+
+
+def paper_table(rows: Sequence[Row]) -> Table:
+    """Return the table of the finished rows, followed by the published figures that compare with them."""
+    columns = _columns([row for row in rows if row.finished])
+    own = dict.fromkeys(name for column in columns for name in column.rows)
+    quoted = dict.fromkeys(name for column in columns for name in column.quotes)
+    records: list[dict[str, Cell]] = [{"Method": name} for name in own | quoted]
+    headings = {}
+    for column in columns:
+        for field, metric in _METRICS.items():
+            key, cells = f"{column.dataset} {column.split} {metric}", column.cells(field)
+            headings[key] = (column.dataset, column.split, metric)
+            for name, record in zip(own | quoted, records, strict=True):
+                record[key] = cells.get(name)
+    notes = list(_notes(columns)) if columns else []
+    return Table("paper", "Table for a paper", records, notes, _DECIMALS, headings, rule_before=len(own))
+
+
+def _columns(rows: Sequence[Row]) -> list[_Column]:
+    groups = [
+        group
+        for of_dataset in group_by(rows, lambda row: _dataset(row.first))
+        for alike in group_by(
+            of_dataset, lambda row: (_split(row.first), sorted(row.first.results["classes"]))
+        )
+        for group in on_same_images(alike)
+    ]
+    headings = [(_dataset(group[0].first), _split(group[0].first)) for group in groups]
+    return [
+        _column(
+            dataset,
+            split if headings.count((dataset, split)) == 1 else f"{split} [{group[0].first.name}]",
+            group,
+        )
+        for (dataset, split), group in zip(headings, groups, strict=True)
+    ]
+
+
+def _column(dataset: str, split: str, rows: Sequence[Row]) -> _Column:
+    runs = [row.first for row in rows]
+    backbones = {run.settings["model.backbone"] for run in runs}
+    quotes = [quote for quote in quotes_on(runs[0]) if quote.settings["model.backbone"] in backbones]
+    quotes = [quote for quote in quotes if quote.figures.keys() & _METRICS.keys()]
+    labels = [
+        label(run, runs, known=_IN_THE_HEADING, beside_published=bool(quotes)) + remarks(run, runs)
+        for run in runs
+    ]
+    uses = Counter(labels)
+    by_label = {
+        name if uses[name] == 1 else f"{name} [{row.first.name}]": row
+        for name, row in zip(labels, rows, strict=True)
+    }
+    return _Column(dataset, split, by_label, {f"{method_title(q.settings)} (quoted)": q for q in quotes})
+
+
+def _dataset(run: Run) -> str:
+    entry = DATASETS.get(run.settings["data.dataset"])
+    name = entry.about.title if entry and entry.about.title else run.dataset
+    return f"{name} (partial)" if run.is_partial else name
+
+
+def _split(run: Run) -> str:
+    """Name the tasks as `split=` does, and add what differs from a whole benchmark's test images."""
+    sizes = [len(classes) for classes in run.task_classes]
+    regular = len(sizes) > 1 and len(set(sizes[1:])) == 1
+    parts = [f"{sizes[0]}-{sizes[1]}" if regular else f"{'+'.join(map(str, sizes))} classes"]
+    if regular and not run.has_every_class:
+        parts.append(run.length)
+    if share := run.settings["data.validation"]:
+        parts.append(f"{100 * share:g} % validation")
+    elif run.is_cross_validated:
+        parts.append("cross-validation")
+    if run.added_after:
+        parts.append("added")
+    return ", ".join(parts)
+
+
+def _notes(columns: Sequence[_Column]) -> Iterator[str]:
+    rows = [row for column in columns for row in column.rows.values()]
+    fewest, most = min(len(row.runs) for row in rows), max(len(row.runs) for row in rows)
+    seeds = str(most) if fewest == most else f"{fewest} to {most}"
+    spread = f"as mean ± sample standard deviation over {seeds} seeds" if most > 1 else "of one seed"
+    has_bound = any(row.first.settings["method.name"] == "joint" for row in rows)
+    yield (
+        f"Accuracy in percent, {spread}. Avg is the mean over tasks, and Last follows the last task. "
+        "A split M-N has M classes in the first task and N in each later one. "
+        f"The best of a column is bold{', not counting the upper bound' if has_bound else ''}."
+    )
+    if doubtful := [name for column in columns for name, row in column.rows.items() if row.warnings]:
+        yield f"The report lists warnings for: {'; '.join(dict.fromkeys(doubtful))}."
+    quotes = [(column, quote) for column in columns for quote in column.quotes.values()]
+    for cited in group_by(quotes, lambda pair: pair[1].credit):
+        places: dict[str, list[str]] = {}  # by method
+        for column, quote in cited:
+            places.setdefault(method_title(quote.settings), []).append(f"{column.dataset} {column.split}")
+        parts = [
+            f"{', '.join(alike)} on {', '.join(places[alike[0]])}" for alike in group_by(places, places.get)
+        ]
+        yield f"Quoted from {cited[0][1].credit}: {'; '.join(parts)}."
