@@ -119,7 +119,8 @@ def build_extractor(
     """A pretrained backbone needs no `fetch_weights` if a checkpoint is about to replace them."""
     if model.backbone.startswith(TIMM_PREFIX):
         name = model.backbone.removeprefix(TIMM_PREFIX)
-        backbone = TimmBackbone(name, image_size, fetch_weights and model.pretrained, native_pooling)
+        fetch_weights = fetch_weights and model.pretrained
+        backbone = TimmBackbone(name, image_size, fetch_weights, native_pooling, model.architecture)
         return Extractor([backbone], backbone.width)
     if model._target_:
         return _custom(model, image_size)
