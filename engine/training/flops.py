@@ -20,6 +20,7 @@ from cpns.engine.methods.build import grow, make_method, regrow
 from cpns.engine.methods.probe import synthetic_data, trained_modules
 from cpns.engine.models.backbones import Extractor
 from cpns.engine.models.heads import Classifier
+from cpns.engine.models.prompts import Prompted
 from cpns.engine.training.flop_counter import PartCounter, count_flops, extrapolate, flop_counter
 from cpns.engine.training.passes import pass_sampler
 from cpns.engine.training.workload import make_sampler, planned_memory
@@ -144,6 +145,8 @@ class _RunCounter:
     def _evaluation(self, task: Task, model: Classifier, image: int, old_image: int) -> int:
         rows, old = len(self._scenario.test_ids(task)), int((self._scenario.test.labels < task.num_old).sum())
         total = (rows - old) * image + old * old_image + _on_features(model, model.read)(rows)
+        if len(prompted := [each for each in model.extractors if isinstance(each, Prompted)]) == 1:
+            total -= old * self._parts.image(prompted[0].query())  # the cache keeps an image's query
         if self._method.keeps_exemplars:  # the nearest-mean rule
             total += 2 * rows * _width(model) * task.num_seen
         for other in self._method.other_classifiers().values():

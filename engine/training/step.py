@@ -14,6 +14,7 @@ from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.probe import runs_frozen_in_step, trained_modules
 from cpns.engine.models.backbones import Extractor
 from cpns.engine.models.blocks import Branch, Forward
+from cpns.engine.models.vit import frozen_weights
 from cpns.engine.runtime.capture import CapturedStep
 from cpns.engine.runtime.ranks import Ranks, average_in_rank_order
 from cpns.engine.runtime.replay_check import MUON_FILTERS, replay_mismatch
@@ -78,7 +79,8 @@ class TrainStep:
         method.eval().requires_grad_(False)
         self._objective.train().requires_grad_(True)
         in_step = not banked and runs_frozen_in_step(method, stage)
-        frozen, self._frozen_in_step = ((), stage.frozen) if in_step else (stage.frozen, ())
+        self._frozen_in_step: Sequence[Extractor] = stage.frozen if in_step else ()
+        frozen = () if in_step else stage.frozen
         self.fixed = runtime.freeze([*([] if banked else frozen), *stage.teachers])
         self._widths = [extractor.width for extractor in (*frozen, *stage.teachers)]
         self._frozen_count, self._banked, self._method = len(frozen), banked, method
@@ -129,8 +131,12 @@ class TrainStep:
 
     def broadcast_buffers(self) -> None:
         """Give every rank the first one's BatchNorm statistics, so that all hold the same model."""
-        for buffer in self._objective.buffers():
+        for _, buffer in self._written_buffers():
             self._runtime.ranks.broadcast_(buffer)
+
+    def _written_buffers(self) -> list[tuple[str, Tensor]]:
+        frozen = frozen_weights(self._objective)
+        return [(name, buffer) for name, buffer in self._objective.named_buffers() if buffer not in frozen]
 
     def close(self) -> None:
         """Free the gradients and the graphs now; the graphs refer back to this object."""
@@ -140,7 +146,7 @@ class TrainStep:
         self._captured = None
 
     def replay_mismatch(self, eager: Callable[[], None], replay: Callable[[], None]) -> str | None:
-        written = [*self._objective.named_parameters(), *self._objective.named_buffers()]
+        written = [*self._objective.named_parameters(), *self._written_buffers()]
         filters = self.optimizers.muon_filters()
         state = [
             (MUON_FILTERS if each in filters else name.rpartition(".")[2], each) for name, each in written
