@@ -43,8 +43,9 @@ class ImageFinder:
         """Map the images whose path ends in `cell`, less its first folders, to the folder before that end."""
         *folders, name = nfc(posixpath.normpath(cell)).split("/")
         folders, found = folders[skipped:], {}
-        # A spreadsheet drops the zeros that lead a number.
-        for path in self._by_name.get(name) or self._by_name.get(f"/{name.lstrip('0')}" if name else "", ()):
+        if name.isdecimal() and name not in self._by_name:  # a spreadsheet drops a number's leading zeros
+            name = f"/{name.lstrip('0')}"
+        for path in self._by_name.get(name, ()):
             above = path.split("/")[:-1]
             start = len(above) - len(folders)
             if start >= 0 and list(map(nfc, above[start:])) == folders:
