@@ -52,7 +52,7 @@ def holder(tmp_path):
 def test_a_folder_can_be_claimed_and_written_again_and_again(tmp_path):
     for count in range(2):
         with (folder := RunFolder(tmp_path)).claim():
-            folder.write_checkpoint({"progress": None, "history": []})
+            folder.write_checkpoint({"config": {}, "progress": None, "history": []})
             write_unreadable(tmp_path, {("train", "ant", count)}, keep_earlier=True)
     assert len(read_unreadable(tmp_path)) == 2 and not list(tmp_path.glob("*.lease"))
 
