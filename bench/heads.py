@@ -1,4 +1,4 @@
-"""Every solved head on the features that one run has kept: `python bench/heads.py RUN`.
+"""Every solved head on the features that one run with a test split has kept: `python bench/heads.py RUN`.
 
 A head's time is the run's own, with this head's solving in place of the run's. For the AUROC, the model
 before the last task has to tell the held-out images of that task from those of the classes that it knows.
@@ -12,6 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 from cpns.configs.methods import default_settings
 from cpns.configs.stored import restore_config
+from cpns.engine.closed_form.fitting import fit_head, near_copy_groups
 from cpns.engine.closed_form.store import FeatureStore
 from cpns.engine.evaluation.metrics import top_percent
 from cpns.engine.methods.build import make_method
@@ -24,16 +25,17 @@ def main(run: str) -> None:
     checkpoint = finished_checkpoint(run)
     config, tasks = restore_config(checkpoint["config"]), finished_tasks(checkpoint)
     store = FeatureStore(checkpoint["features"])
-    everyone = store.split(held_out=True)
+    everyone = store.labelled(store.rows(held_out=True))
     reading = sum(task["seconds"] - task["time"]["solving"] for task in checkpoint["history"])
     print("method\tAvg\tLast\tseconds\tsolving\tmodel MB\tcheckpoint MB\tAUROC")
     for name in ("ncm", "ridge", "ranpac"):
         config.method = default_settings("method")[name]
         method, accuracy, solving, auroc = make_method(config), [], 0.0, float("nan")
         for task in tasks:
-            so_far = store.of_classes(list(range(task.num_seen)))
-            started, held_out = time.perf_counter(), so_far.split(held_out=True)
-            method.fit(so_far.split(held_out=False), held_out)
+            so_far = store.selected(store.state()["labels"] < task.num_seen)
+            started = time.perf_counter()
+            so_far.update(groups=near_copy_groups(so_far))
+            fit_head(method, so_far)
             solving += time.perf_counter() - started
             model = method.classifier()
             accuracy.append(top_percent(*so_far.held_out_logits(method), 1))

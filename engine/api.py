@@ -12,22 +12,45 @@ from typing import Any
 from cpns.configs.compose import load_config
 from cpns.configs.errors import UserError
 from cpns.configs.targets import trusting_code
+from cpns.engine.analysis.review_page import require_page_name, write_page
 from cpns.engine.inference import export as exporting
 from cpns.engine.inference.predict import predictions
 from cpns.engine.runs import add as adding
 from cpns.engine.runs import edit as editing
 from cpns.engine.runs import eval as scoring
+from cpns.engine.runs import review as reviewing
+from cpns.engine.runs import sync as syncing
 from cpns.engine.runs.check import SMALL_RUN, check_method
 from cpns.engine.runs.resume import resume_run
 from cpns.engine.runs.train import start_run
 from cpns.engine.runtime.process import preserve_global_state
 
-__all__ = ["UserError", "add", "check", "edit", "evaluate", "export", "predict", "resume", "train"]
+__all__ = [
+    "UserError",
+    "add",
+    "check",
+    "edit",
+    "evaluate",
+    "export",
+    "predict",
+    "resume",
+    "review",
+    "sync",
+    "train",
+]
 _Path = str | os.PathLike[str]
 
 
 def _path(path: _Path) -> Path:
     return Path(os.path.expanduser(path))
+
+
+def _paths(paths: _Path | Iterable[_Path]) -> list[Path]:
+    return [_path(paths)] if isinstance(paths, str | os.PathLike) else list(map(_path, paths))
+
+
+def _names(names: str | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
 
 
 @preserve_global_state()
@@ -49,7 +72,8 @@ def add(run: _Path, data: _Path, out: _Path, *settings: str, trust_code: bool = 
     """Learn more classes or photos from a finished run. Return the contents of the new `results.json`.
 
     `held_out` has each task's number of test images.
-    For a run on a frozen backbone, `by_class` has each class's `label`, `held_out`, `before` and `after`.
+    For a run on a frozen backbone, `by_class` has each class's `label`, its accuracy `before` and `after`
+    on `held_out` images, and its `change` beyond chance: "better", "worse" or None.
     """
     with trusting_code(trust_code):
         return adding.add(_path(run), _path(data), _path(out), settings)
@@ -62,13 +86,44 @@ def edit(
     *,
     remove: str | Iterable[str] = (),
     rename: Mapping[str, str] | None = None,
+    merge: Mapping[str, Iterable[str]] | None = None,
+    forget: _Path | Iterable[_Path] = (),
     trust_code: bool = False,
 ) -> dict[str, Any]:
-    """Remove or rename classes. Return the new `results.json`, with `by_class` as `add` does."""
+    """Remove, rename or merge classes, or forget photos. `merge` maps a new name to its old classes.
+
+    Return the new `results.json`, with `by_class` as `add` does. `outputs` has each class whose index
+    has changed, with its `label` and the index `before` and `after`.
+    """
+    joined = {new: _names(olds) for new, olds in (merge or {}).items()}
     with trusting_code(trust_code):
-        return editing.edit(
-            _path(run), _path(out), [remove] if isinstance(remove, str) else [*remove], rename or {}
-        )
+        return editing.edit(_path(run), _path(out), _names(remove), rename or {}, joined, _paths(forget))
+
+
+@preserve_global_state()
+def sync(
+    run: _Path, data: _Path, out: _Path, *settings: str, allow_missing: bool = False, trust_code: bool = False
+) -> dict[str, Any]:
+    """Make a run on a frozen backbone match the folder `data`. Return what `edit` does, and the `changes`."""
+    with trusting_code(trust_code):
+        return syncing.sync(_path(run), _path(data), _path(out), settings, allow_missing)
+
+
+@preserve_global_state()
+def review(
+    run: _Path, out: _Path | None = None, *, data: _Path | Iterable[_Path] = (), trust_code: bool = False
+) -> dict[str, Any]:
+    """Find doubtful labels, and write a page of them to `out`. `data` says where photos that have moved are.
+
+    Return the `photos` that `cpns review --json` prints, the `confused` classes, and how many were `learnt`.
+    """
+    if out:
+        require_page_name(_path(out))
+    with trusting_code(trust_code):
+        found = reviewing.review(_path(run), _paths(data))
+    if out:
+        write_page(found, _path(out))
+    return {"photos": found.photos, "confused": found.confused, "learnt": found.learnt}
 
 
 @preserve_global_state()

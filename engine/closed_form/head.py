@@ -48,21 +48,28 @@ class SolvedHead(Resizable):
 
     def rejection_score(self, features: Tensor) -> Tensor:
         """Return a score [n] that is above 0 for an image unlike every class."""
-        return self.threshold - self._familiarity(features)
+        return self.threshold - _familiarity(self._scores(features), self._cosines(features))
 
     def _scores(self, features: Tensor) -> Tensor:
         return self.project(features) @ self.weight.T
 
-    def _familiarity(self, features: Tensor) -> Tensor:
-        """Add the best score, which exposes a similar class, and the best cosine, for unrelated pictures."""
-        cosines = l2_normalize(features) @ l2_normalize(self.means).T
-        return self._scores(features).amax(1) + cosines.amax(1)
+    def _cosines(self, features: Tensor) -> Tensor:
+        return l2_normalize(features) @ l2_normalize(self.means).T
 
     def remember_means(self, features: Tensor, labels: Tensor) -> None:
         self.means = class_means(l2_normalize(features), labels).float()
 
-    def calibrate(self, weight: Tensor, features: Tensor, labels: Tensor) -> None:
-        """Take the `weight`, with the temperature and the threshold that suit these held-out images."""
-        self.weight, parts = weight.float().contiguous(), features.split(4096)
-        self.inverse_temperature.fill_(inverse_temperature(torch.cat(list(map(self._scores, parts))), labels))
-        self.threshold.fill_(rejection_threshold(torch.cat(list(map(self._familiarity, parts)))))
+    def scores_and_cosines(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Return what `calibrate` takes. It goes in parts, since a projection makes a row much wider."""
+        parts = features.split(4096)
+        return torch.cat(list(map(self._scores, parts))), torch.cat(list(map(self._cosines, parts)))
+
+    def calibrate(self, scores: Tensor, cosines: Tensor, labels: Tensor) -> None:
+        """Set the temperature and the threshold, from the answers for images that were not learnt."""
+        self.inverse_temperature.fill_(inverse_temperature(scores, labels))
+        self.threshold.fill_(rejection_threshold(_familiarity(scores, cosines)))
+
+
+def _familiarity(scores: Tensor, cosines: Tensor) -> Tensor:
+    """Add the best score, which exposes a similar class, and the best cosine, for unrelated pictures."""
+    return scores.amax(1) + cosines.amax(1)

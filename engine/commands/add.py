@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cpns.engine.commands.changes import print_by_class
+from cpns.engine.commands.changes import print_changes
 from cpns.engine.commands.status import is_main, user_path
 from cpns.engine.commands.trust import add_trust_option
 
@@ -31,7 +31,7 @@ def main(arguments: Sequence[str]) -> None:
     if not is_main():
         return
     if "by_class" in results:
-        print_by_class(results["by_class"])
+        print_changes(results)
     else:
         old, images = results["inherited_tasks"], results["held_out"]
         for name, tasks in (("Old", slice(old)), ("New", slice(old, None))):

@@ -1,4 +1,4 @@
-"""The table that `cpns add` and `cpns edit` print."""
+"""What `cpns add`, `cpns edit` and `cpns sync` print of a new run."""
 
 from typing import Any
 
@@ -6,13 +6,27 @@ from cpns.engine.analysis.table import format_table
 from cpns.engine.commands.status import escaped
 
 
-def print_by_class(rows: list[dict[str, Any]]) -> None:
-    cells, worse = [], []
+def print_changes(results: dict[str, Any]) -> None:
+    """Print each class's accuracy before and after, the outputs that have moved, and the run's score."""
+    from cpns.engine.closed_form.evidence import describe_score
+
+    if "by_class" in results:
+        _print_by_class(results["by_class"])
+    for row in results.get("outputs", ()):
+        now = "is gone" if row["after"] is None else f"is now output {row['after']}"
+        print(f"Output {row['before']}, {escaped(row['label'])}, {now}.")
+    for line in describe_score(results):
+        print(line)
+
+
+def _print_by_class(rows: list[dict[str, Any]]) -> None:
+    cells = []
     for row in rows:
-        name, before, after = escaped(row["label"]), row["before"], row["after"]
-        percents = ["-" if percent is None else f"{percent:.1f}" for percent in (before, after)]
-        cells.append([name, f"{row['held_out']:,}", *percents])
-        if before and after < before:
-            worse.append(name)
-    print(format_table(["Class", "Held out", "Before", "After"], cells, align="lrrr"))
-    print(f"Worse than before: {', '.join(worse)}" if worse else "No class is worse than before.")
+        percents = ["-" if row[when] is None else f"{row[when]:.1f}" for when in ("before", "after")]
+        cells.append([escaped(row["label"]), f"{row['held_out']:,}", *percents])
+    print(format_table(["Class", "Scored", "Before", "After"], cells, align="lrrr"))
+    for change in ("worse", "better"):
+        if names := [escaped(row["label"]) for row in rows if row["change"] == change]:
+            print(f"{change.capitalize()} beyond chance: {', '.join(names)}")
+    if any(row["before"] is not None for row in rows) and not any(row["change"] for row in rows):
+        print("No class is better or worse beyond chance.")

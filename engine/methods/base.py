@@ -88,6 +88,14 @@ class Labelled(NamedTuple):
 
     features: Tensor  # [n, width]
     labels: Tensor  # [n]
+    groups: Tensor  # [n], a number that near copies share
+
+
+class Fitted(NamedTuple):
+    """What solving a head has found."""
+
+    chosen: dict[str, float]  # such as λ
+    left_out: Tensor | None  # [n, classes]: each image's logits from the head solved without its group
 
 
 @dataclass(frozen=True)
@@ -169,9 +177,12 @@ class Method(nn.Module, ABC):
         """
         return None
 
-    def fit(self, learnt: Labelled, held_out: Labelled) -> dict[str, float]:
-        """With `keeps_features`, after the stages: solve for the classes so far. Returns what it chose."""
-        return {}
+    def fit(self, learnt: Labelled, held_out: Labelled | None) -> Fitted:
+        """With `keeps_features`, after the stages: solve for the classes so far, and calibrate.
+
+        Without `held_out` images it cross-validates, and returns the logits that it finds that way.
+        """
+        raise NotImplementedError
 
     def finish(self, task: Task) -> None:
         """End the task. It runs after the last stage, before herding and evaluation."""

@@ -1,7 +1,7 @@
 """Heads in closed form on a frozen backbone: class means, ridge regression, and RanPAC's head."""
 
 from abc import abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,13 +10,20 @@ from cpns.configs.errors import UserError
 from cpns.configs.methods import ClosedFormSettings, RanPacSettings, RidgeSettings, SimpleCilSettings
 from cpns.engine.closed_form.calibration import class_means
 from cpns.engine.closed_form.head import Resizable, SolvedHead
+from cpns.engine.closed_form.leave_out import cosines_without_group, counts_without_group, judges
 from cpns.engine.closed_form.ridge import Ridge, Sums, rank_lams_on_holdout
-from cpns.engine.methods.base import Labelled, Method, Recipe, Stage
+from cpns.engine.methods.base import Fitted, Labelled, Method, Recipe, Stage
 from cpns.engine.models.heads import Classifier
 from cpns.engine.models.numerics import l2_normalize
 from cpns.pipelines.scenario import Task
 
 _GROWTH_FOR_A_NEW_LAM = 1.25  # the best moves slowly, and a search takes several solutions
+
+
+class Solution(NamedTuple):
+    weight: Tensor  # [classes, columns]
+    chosen: dict[str, float]  # on the way, such as λ
+    left_out: Tensor | None  # [n, classes]: each image's scores from the head solved without its group
 
 
 class ClosedForm(Method, Resizable):
@@ -38,15 +45,22 @@ class ClosedForm(Method, Resizable):
     def stages(self, task: Task) -> list[Stage]:
         return []
 
-    def fit(self, learnt: Labelled, held_out: Labelled) -> dict[str, float]:
-        self.head.remember_means(*learnt)
-        weight, chosen = self.solve(learnt)
-        self.head.calibrate(weight, *held_out)
-        return chosen
+    def fit(self, learnt: Labelled, held_out: Labelled | None) -> Fitted:
+        head, (features, labels, groups) = self.head, learnt
+        weight, chosen, left_out = self.solve(learnt, cross_validate=held_out is None)
+        head.weight = weight.float().contiguous()
+        head.remember_means(features, labels)
+        if held_out is not None:
+            head.calibrate(*head.scores_and_cosines(held_out.features), held_out.labels)
+            return Fitted(chosen, None)
+        assert left_out is not None
+        rows, cosines = judges(labels, groups), cosines_without_group(l2_normalize(features), labels, groups)
+        head.calibrate(left_out[rows], cosines[rows], labels[rows])
+        return Fitted(chosen, head.inverse_temperature * left_out)
 
     @abstractmethod
-    def solve(self, learnt: Labelled) -> tuple[Tensor, dict[str, float]]:
-        """The head's weight [classes, columns], and the values that it chose on the way."""
+    def solve(self, learnt: Labelled, cross_validate: bool) -> Solution:
+        """Solve for the head's weight. `self.head` is still that of the previous solution."""
 
     def classifier(self) -> Classifier:
         return Classifier([self.extractor], self.head)
@@ -55,9 +69,11 @@ class ClosedForm(Method, Resizable):
 class ClassMeans(ClosedForm):
     """Predicts the class whose mean feature has the largest cosine with an image's."""
 
-    def solve(self, learnt: Labelled) -> tuple[Tensor, dict[str, float]]:
-        means = self.head.means if self.settings.normalize else class_means(*learnt)
-        return l2_normalize(means), {}
+    def solve(self, learnt: Labelled, cross_validate: bool) -> Solution:
+        features, labels, groups = learnt
+        features = l2_normalize(features) if self.settings.normalize else features
+        left_out = cosines_without_group(features, labels, groups) if cross_validate else None
+        return Solution(l2_normalize(class_means(features, labels)), {}, left_out)
 
 
 class SimpleCil(ClassMeans):
@@ -82,9 +98,9 @@ class RidgeRegression(ClosedForm):
     def new_head(self, width: int) -> SolvedHead:
         return SolvedHead(width, getattr(self.settings, "columns", 0), self.settings.normalize)
 
-    def solve(self, learnt: Labelled) -> tuple[Tensor, dict[str, float]]:
-        earlier, balanced = Sums(*map(self.get_buffer, Sums._fields)), self.settings.balanced
-        ridge = Ridge(*learnt, self.head.project, earlier if len(earlier.counts) else None, balanced)
+    def solve(self, learnt: Labelled, cross_validate: bool) -> Solution:
+        (features, labels, groups), balanced = learnt, self.settings.balanced
+        ridge = Ridge(features, labels, self.head.project, self._sums_that_hold(learnt), balanced)
         for name in Sums._fields:
             setattr(self, name, getattr(ridge.sums, name, self.lam.new_empty(0)))
         for lam in self._candidate_lams(ridge, learnt):
@@ -93,14 +109,24 @@ class RidgeRegression(ClosedForm):
         else:
             raise UserError(f"λ = {lam:g} is too small for these images in float64. Raise method.lam.")
         self.lam.fill_(lam)
+        left_out = ridge.left_out_scores(lam, groups) if cross_validate else None
         if balanced:  # the fewer a class's images, the lower a new one scores
-            counts = torch.bincount(learnt.labels).double()
+            counts = torch.bincount(labels).double()
             weights = weights * (counts + 1) / counts
-        return weights.T, {"lam": lam}
+            if left_out is not None:
+                left_out *= 1 + 1 / counts_without_group(labels, groups).clamp_(min=1)
+        return Solution(weights.T, {"lam": lam}, left_out)
+
+    def _sums_that_hold(self, learnt: Labelled) -> Sums | None:
+        """Return the stored sums, unless the old classes' means show that their images have changed."""
+        means = class_means(l2_normalize(learnt.features), learnt.labels).float()
+        if len(self.get_buffer("counts")) and torch.equal(self.head.means, means[: len(self.head.means)]):
+            return Sums(*map(self.get_buffer, Sums._fields))
+        return None
 
     def _candidate_lams(self, ridge: Ridge, learnt: Labelled) -> list[float]:
         """Return the values of λ to try, best first."""
-        features, labels = learnt
+        features, labels, groups = learnt
         if self.settings.lam:
             self.lam_chosen_on.zero_()
             return [self.settings.lam]
@@ -113,7 +139,7 @@ class RidgeRegression(ClosedForm):
         if len(labels) < _GROWTH_FOR_A_NEW_LAM * self.lam_chosen_on:
             return [float(self.lam)]
         self.lam_chosen_on.fill_(len(labels))
-        return [ridge.best_lam()]
+        return [ridge.best_lam(groups)]
 
 
 class RanPac(RidgeRegression):

@@ -16,10 +16,12 @@ import torch
 from cpns.configs.compose import require_outside
 from cpns.configs.errors import UserError
 from cpns.configs.overrides import split_overrides
+from cpns.configs.provenance import digest
 from cpns.configs.schema import Config, ScenarioSettings
 from cpns.configs.stored import restore_config
 from cpns.configs.targets import MODEL_SECTIONS
 from cpns.configs.warning_log import collecting_warnings
+from cpns.engine.closed_form.aliases import classes_to_add
 from cpns.engine.closed_form.comparison import compare_by_class
 from cpns.engine.closed_form.store import StoredFeatures
 from cpns.engine.memory.exemplars import StoredMemory
@@ -131,21 +133,24 @@ def extend_scenario(
     source_folder.require_finished()
     resuming = RunFolder(str(config.run.dir)).has_checkpoints()
     dataset = load_folder(root, min_classes=1, resuming=resuming, settings=config.data)
-    known = set(map(nfc, source["classes"]))
-    new_names = [name for name in dataset.class_names if name not in known]
+    known, classes = set(map(nfc, source["classes"])), dataset.class_names
+    if features := source["features"]:
+        classes, aliases = classes_to_add(classes, features["aliases"])
+        features = features | {"aliases": aliases}
+    new_names = [name for name in classes if name not in known]
     if config.data.layout != "legacy":  # the source's own classes may be alike, as an earlier release allowed
         spellings = {" ".join(name.casefold().split()): name for name in known}
         require_distinct([*spellings.values(), *new_names], f"{root}, with the run,")
     config.scenario.increment = config.scenario.increment or max(1, len(new_names))
     names, tasks = source["classes"] + new_names, _tasks(source, len(new_names), config.scenario.increment)
     label_of = {nfc(name): label for label, name in enumerate(names)}
-    labels = np.array([label_of[name] for name in dataset.class_names])
+    labels = np.array([label_of[name] for name in classes])
     train, test = (replace(images, labels=labels[images.labels]) for images in (dataset.train, dataset.test))
     scenario = Scenario(
         names, tasks, train, test, has_test_split=dataset.has_test_split, test_name=dataset.test_name
     )
-    if source["features"]:
-        return _with_features(scenario, source, source["features"])
+    if features:
+        return _with_features(scenario, source, features)
     if not new_names:
         raise UserError(
             "The folder has no new class. To retrain a known one, use `cpns train` on all the images."
@@ -227,7 +232,8 @@ def _with_features(
     """Go on from stored features. Without a held-out image of a new class, the last task is reopened."""
     old, history = len(source["classes"]), source["history"]
     scenario = replace(scenario, featured_classes=old)
-    inherited = source | {"features": features | {"inherited": len(features["labels"])}}
+    origin = digest(features["labels"].tolist(), features["digests"].tolist())
+    inherited = source | {"features": features | {"origin": origin}}
     if (scenario.test.labels >= old).any():
         scenario.require_test_images()
         return scenario, inherited

@@ -1,134 +1,149 @@
-"""`cpns edit`: writes a copy of a run with classes removed or renamed."""
+"""`cpns edit`: writes a copy of a run with classes removed, renamed or merged, or with photos forgotten."""
 
+import logging
 import os
-import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from cpns.configs.compose import require_outside
 from cpns.configs.errors import UserError, did_you_mean
-from cpns.configs.schema import Config, ScenarioSettings
 from cpns.configs.stored import restore_config
-from cpns.engine.closed_form.comparison import compare_by_class
+from cpns.configs.targets import MODEL_SECTIONS
+from cpns.engine.closed_form.aliases import after_edit
+from cpns.engine.closed_form.comparison import changed_outputs, compare_by_class
+from cpns.engine.closed_form.fitting import needs_cross_validation
+from cpns.engine.closed_form.listing import file_digest, folder_of
 from cpns.engine.closed_form.store import FeatureStore
-from cpns.engine.evaluation.metrics import score
 from cpns.engine.inference.trained import rebuild_method
-from cpns.engine.methods.base import Method
-from cpns.engine.storage.checkpoint import Checkpoint, TaskRecord
+from cpns.engine.runs.refit import (
+    detach_config,
+    named,
+    read_source,
+    refitted,
+    require_features,
+    require_untrained_backbone,
+    write_run,
+)
 from cpns.engine.storage.image_archive import copy_images
-from cpns.engine.storage.names import require_not_run_file
-from cpns.engine.storage.results import results_from
-from cpns.engine.storage.run_folder import RunFolder, finished_checkpoint
+from cpns.engine.storage.run_folder import RunFolder, new_run_folder
+from cpns.pipelines.datasets.folders import find_images
 from cpns.pipelines.index import name_list, nfc
-from cpns.pipelines.scenario import Task
+from cpns.pipelines.reading import thread_map
+
+log = logging.getLogger("cpns")
 
 
-def edit(run: Path, out: Path, remove: Sequence[str], rename: Mapping[str, str]) -> dict[str, Any]:
+def edit(
+    run: Path,
+    out: Path,
+    remove: Sequence[str],
+    rename: Mapping[str, str],
+    merge: Mapping[str, Sequence[str]],
+    forget: Sequence[Path],
+) -> dict[str, Any]:
     """Write the edited run into `out`, whole or not at all, and return its results."""
-    if not (remove or rename):
-        raise UserError("Say what to change, with --remove CLASS or --rename OLD=NEW.")
-    require_outside(out, run, "--out")
-    require_not_run_file(out)
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        raise UserError(f"{out} exists already. Choose another --out.")
-    source, before = RunFolder(run), finished_checkpoint(run)
-    source.require_finished()
-    staying, names = _new_classes(before["classes"], remove, rename)
-    config = restore_config(before["config"])
-    method, after = rebuild_method(before, config), before
-    if remove:
-        after, config.run.name = _without_classes(before, method, staying), None
-    config.run.dir, config.run.source, config.run.start_from = str(out), None, None
-    sizes = [record["classes"] for record in after["history"]]
-    # So that no report takes it for a run of the settings that it came from.
-    config.scenario = ScenarioSettings(increment=sizes, classes=names)
-    after = _named(after, names, config)
-    results = results_from(after, method.rule, finished=True)
+    if not (remove or rename or merge or forget):
+        raise UserError("Say what to change, with --remove, --rename, --merge or --forget.")
+    source, before = RunFolder(run), read_source(run, out)
+    classes = list(map(nfc, before["classes"]))
+    changes = _class_changes(classes, remove, rename, merge)
+    targets = [changes.get(name, name) for name in classes]
+    option = "--forget" if forget else "--merge" if merge else "--remove" if remove else None
+    store = require_features(before, option) if option else FeatureStore(before["features"])
+    if forget:
+        store = store.selected(~_to_forget(store, forget, before["config"]["data"]["root"]))
+        learnt = {targets[label] for label in store.counts(len(classes))[0].nonzero()[:, 0].tolist()}
+        targets = [name if name in learnt else None for name in targets]
+    names = list(dict.fromkeys(filter(None, targets)))
+    if len(names) < 2:
+        raise UserError("A model needs at least 2 classes, and fewer would be left.")
+    label_of = {name: label for label, name in enumerate(names)}
+    new_labels = [label_of[name] if name else -1 for name in targets]
+    store.update(aliases=after_edit(store.state()["aliases"], changes))
 
-    out.resolve().parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=out.resolve().parent, prefix=f".{out.name}.") as scratch:
-        folder = RunFolder(Path(scratch) / "run")
-        with folder.claim():
-            folder.write_config(config)
-            folder.write_checkpoint(after)
-            folder.write_results(results)
-            for task in () if remove else source.stored_tasks():
-                folder.write_task(_named(source.read_task(task), names, config))
-            if source.image_archive.exists():
-                copy_images(source.image_archive, folder.image_archive, before["classes"], names)
-        os.replace(folder.path, out.resolve())
+    config = restore_config(before["config"], builds=MODEL_SECTIONS)
+    method, after = rebuild_method(before, config), before
+    if forget:
+        require_untrained_backbone(method, before, "--forget")
+    if option:
+        store = store.relabelled(new_labels)
+        tested, had_split = store.counts(len(names))[1].numpy(), not store.state()["cross_validated"]
+        store.update(cross_validated=needs_cross_validation(tested, had_split))
+        after, config.run.name = refitted(before, method, store), None
+    elif before["features"]:
+        after = before | {"features": store.state()}
+    detach_config(config, after, names, out)
+    after = named(after, names, config)
+    with new_run_folder(out) as folder:
+        results = write_run(folder, after, config, method.rule)
+        for task in () if option else source.stored_tasks():
+            folder.write_task(named(source.read_task(task), names, config))
+        if source.image_archive.exists():
+            copy_images(source.image_archive, folder.image_archive, before["classes"], names)
+    results["outputs"] = changed_outputs(before["classes"], new_labels)
     if after["features"]:
-        results["by_class"] = compare_by_class(before, after, staying)
+        results["by_class"] = compare_by_class(before, after, new_labels)
     return results
 
 
-def _new_classes(
-    classes: list[str], remove: Sequence[str], rename: Mapping[str, str]
-) -> tuple[list[int], list[str]]:
-    """Return the labels that stay, and their names from now on."""
-    known = list(map(nfc, classes))
-    gone, renamed = set(map(nfc, remove)), {nfc(old): nfc(new) for old, new in rename.items()}
-    if unknown := {*gone, *renamed} - {*known}:
-        name = min(unknown)
-        hint = did_you_mean(name, known) or f" It has {name_list(list(map(repr, known)))}."
-        raise UserError(f"The run has no class {name!r}.{hint}")
-    if both := gone & renamed.keys():
-        raise UserError(f"{min(both)!r} cannot be both removed and renamed.")
-    staying = [label for label, name in enumerate(known) if name not in gone]
-    names = [renamed.get(known[label], classes[label]) for label in staying]
-    if len(staying) < 2:
-        raise UserError("A model needs at least 2 classes, and fewer would be left.")
-    for name, count in Counter(map(nfc, names)).items():
-        if count > 1 or not name:
-            raise UserError(f"Two classes would be named {name!r}." if name else "A class needs a name.")
-    return staying, names
-
-
-def _without_classes(checkpoint: Checkpoint, method: Method, staying: list[int]) -> Checkpoint:
-    """Solve the head for the classes that stay. They form one task, since older scores knew the others."""
-    if not checkpoint["features"]:
-        raise UserError(
-            f"method={checkpoint['config']['method']['name']} has trained each class into its network, "
-            "so none can be removed. Train anew without it. A run of +exp=photos can remove classes."
-        )
-    started, store = time.perf_counter(), FeatureStore(checkpoint["features"]).of_classes(staying)
-    learnt, held_out = store.split(held_out=False), store.split(held_out=True)
-    if not len(held_out.labels):
-        raise UserError(
-            "The classes that would be left have no held-out image. Add more photos of them first."
-        )
-    with torch.no_grad():
-        chosen = method.fit(learnt, held_out)
-    logits, labels = store.held_out_logits(method)
-    seconds = time.perf_counter() - started
-    record = TaskRecord(
-        classes=len(staying),
-        scores={"head": score(logits, labels, [Task(0, 0, len(staying))])},
-        parameters=method.classifier().size(),
-        stored_images=0,
-        chosen=chosen,
-        seconds=seconds,
-        time={"solving": seconds},
-        steps=0,
-    )
-    return checkpoint | {
-        "model": dict(method.state_dict()),
-        "features": store.state(),
-        "history": [record],
-        "image_counts": torch.bincount(learnt.labels).tolist(),
+def _class_changes(
+    classes: list[str], remove: Sequence[str], rename: Mapping[str, str], merge: Mapping[str, Sequence[str]]
+) -> dict[str, str | None]:
+    """Return the new name of each class that changes, or None for one that is removed."""
+    requests: dict[str, list[tuple[str, str | None]]] = {
+        "removed": [(nfc(old), None) for old in remove],
+        "renamed": [(nfc(old), nfc(new)) for old, new in rename.items()],
+        "merged": [(nfc(old), nfc(new)) for new, olds in merge.items() for old in olds],
     }
+    changes: dict[str, str | None] = {}
+    verbs: dict[str, str] = {}
+    for verb, pairs in requests.items():
+        for old, new in pairs:
+            if old not in classes:
+                hint = did_you_mean(old, classes) or f" It has {name_list(list(map(repr, classes)))}."
+                raise UserError(f"The run has no class {old!r}.{hint}")
+            if new == "":
+                raise UserError("A class needs a name.")
+            if verbs.setdefault(old, verb) != verb:
+                raise UserError(f"{old!r} cannot be both {verbs[old]} and {verb}.")
+            if changes.setdefault(old, new) != new:
+                raise UserError(f"{old!r} cannot be merged into both {changes[old]!r} and {new!r}.")
+    merged = {new for _, new in requests["merged"]}
+    for name, count in Counter(changes.get(name, name) for name in classes).items():
+        if name in merged and count == 1:
+            raise UserError(f"A merge into {name!r} needs two classes or more. --rename renames one.")
+        if name and name not in merged and count > 1:
+            raise UserError(f"Two classes would be named {name!r}. --merge joins classes.")
+    return changes
 
 
-def _named(checkpoint: Checkpoint, names: list[str], config: Config) -> Checkpoint:
-    return checkpoint | {
-        "classes": names[: sum(record["classes"] for record in checkpoint["history"])],
-        "config": asdict(config),
-        "inherited_tasks": len(checkpoint["history"]),
-        "edited": True,
-    }
+def _to_forget(store: FeatureStore, paths: Sequence[Path], root: str | None) -> Tensor:
+    """Mark the stored photos that these files or folders hold, or held when they were learnt."""
+    state = store.state()
+    marked, files = torch.zeros_like(state["held_out"]), []
+    for path in paths:
+        spellings = [Path(os.path.relpath(path, folder_of(root))).as_posix()] if root else []
+        spellings += [] if path.exists() else [path.as_posix()]  # as `cpns review` may print it
+        starts = tuple("" if name == "." else f"{nfc(name)}/" for name in spellings)
+        by_name = torch.tensor([bool(name) and f"{nfc(name)}/".startswith(starts) for name in state["paths"]])
+        has_files = path.is_file() or any(path.glob("*"))
+        found = list(find_images([path])) if has_files else []
+        digests = torch.tensor(list(thread_map(file_digest, found)), dtype=torch.int64)
+        digests = torch.cat([digests, state["digests"][by_name]])
+        if not (rows := torch.isin(state["digests"], digests)).any():
+            is_old = not found and not all(state["paths"])
+            hint = " It stores no name of some photos, so give the file itself, or use `cpns sync`." * is_old
+            raise UserError(f"The run has no photo from {path}.{hint}")
+        marked |= rows
+        files += found
+    log.info("Forgetting %s of the %s photos.", f"{int(marked.sum()):,}", f"{len(marked):,}")
+    copies = (torch.isin(store.groups(), store.groups()[marked]) & ~marked).nonzero()[:, 0].tolist()
+    if names := [state["paths"][row] for row in copies]:
+        log.warning("Near copies of them are still learnt: %s.", name_list(names, 10))
+    if files:
+        log.info("No trace of them is kept, so `cpns sync` learns them again unless they leave its folder.")
+    return marked

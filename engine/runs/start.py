@@ -140,9 +140,8 @@ def _has_started_from(checkpoint: Checkpoint, start: Start) -> bool:
         source["history"]
     )
     # Two runs that differ only in more photos of their last task have the same earlier tasks.
-    return same_tasks and _inherited_digests(checkpoint) == _inherited_digests(source)
+    return same_tasks and _origin(checkpoint) == _origin(source)
 
 
-def _inherited_digests(checkpoint: Checkpoint) -> bytes:
-    features = checkpoint["features"]
-    return features["digests"][: features["inherited"]].numpy().tobytes() if features else b""
+def _origin(checkpoint: Checkpoint) -> str:
+    return checkpoint["features"]["origin"] if checkpoint["features"] else ""

@@ -16,6 +16,7 @@ from cpns.configs.identity import ANY_NUMBER, make_paths_absolute
 from cpns.configs.methods import METHODS
 from cpns.configs.schema import Config
 from cpns.configs.warning_log import collecting_warnings
+from cpns.engine.closed_form.evidence import describe_score
 from cpns.engine.closed_form.learner import ClosedFormLearner
 from cpns.engine.runs.changes import changed_settings
 from cpns.engine.runs.data import convert_for_model, log_classes
@@ -55,6 +56,8 @@ def start_run(config: Config) -> dict[str, Any]:
         if str(config.run.dir).endswith(ANY_NUMBER):
             config.run.dir = ranks.on_main(partial(choose_folder, config, stack))
         results = run(config, ranks)
+    for line in describe_score(results):
+        log.info("%s", line)
     summary = "Last %.2f, Avg %.2f, forgetting %.2f. The run is in %s"
     log.info(summary, results["last"], results["avg"], results["forgetting"], config.run.dir)
     log_time(results)
@@ -179,7 +182,7 @@ def _make_trainer(
     context = TrainContext(config, scenario, setup.method, runtime, loader, monitor, saver, flops)
     trainer = Trainer(context, learners, state)
     setup.new_extractor.fetch_weights = True  # for the backbones that later tasks add
-    log_classes(scenario.class_names, trainer.learners[-1].image_counts())
+    log_classes(scenario, trainer.learners[-1].image_counts(), setup.method.keeps_features)
     if ranks.is_main:
         record.folder.write_config(config)
     return trainer

@@ -24,12 +24,26 @@ class Timing(TypedDict):
     steps: int
 
 
+class Evidence(TypedDict):
+    """How far the score of a closed-form head can be believed."""
+
+    cross_validated: bool
+    interval: list[float]  # of 95 %, in percent
+    images: int  # those that are cross-validated, or else the test images
+    groups: int  # how many separate photos the score counts among them
+    too_few: list[int]  # the labels of the classes that have too few to judge
+    copies_of_learnt: int  # test images that are near copies of training images
+    without_hash: int  # cross-validated images whose near copies cannot be found
+    unused: int  # held-out images that a cross-validation leaves aside
+
+
 class TaskRecord(Timing):
     classes: int  # new ones
     scores: dict[str, Scores]  # by rule
     parameters: NotRequired[int]  # of the model that predicts
     stored_images: NotRequired[int]  # the training images that the method holds on to
     chosen: NotRequired[dict[str, float]]  # what `Method.fit` chose, such as λ
+    evidence: NotRequired[Evidence]  # of a closed-form head
     flops: NotRequired[dict[str, int]]  # by part; absent if the task was not counted
 
 
@@ -48,13 +62,19 @@ class Progress(Timing, StagePosition):
 
 
 class StoredFeatures(TypedDict):
-    """A closed-form run's features, a row for each image in the order of reading. No row ever changes."""
+    """A closed-form run's features, with a row for each image in each of its classes."""
 
     values: Tensor  # [n, width], fp32
     labels: Tensor  # [n]
     digests: Tensor  # [n], of the files' contents
     held_out: Tensor  # [n], bool
-    inherited: int  # the first so many come from the run that `cpns add` began this one from
+    hashes: Tensor  # [n, HASH_BYTES], perceptual; zeros in a benchmark, and from before version 5
+    paths: list[str]  # [n], relative to the folder that the image came in; "" where there is none
+    groups: Tensor | None  # [n], a number that near copies share; None until the head is solved
+    left_out: Tensor | None  # [n, classes], the cross-validated logits of the learnt images, if computed
+    cross_validated: bool  # the score is from those logits, and not from the held-out images
+    aliases: dict[str, str | None]  # what `cpns edit` has made of a folder's class: another one, or none
+    origin: str  # a digest of the features that `cpns add` began this run from, or ""
 
 
 class TrainState(TypedDict):

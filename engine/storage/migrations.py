@@ -3,11 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from cpns.configs.errors import UserError
-from cpns.configs.provenance import read_provenance
+from cpns.configs.provenance import digest, read_provenance
 
 CHECKPOINT_VERSION = 5
 RESULTS_VERSION = FINGERPRINT_VERSION = UNREADABLE_VERSION = IMAGE_ARCHIVE_VERSION = 1
+HASH_BYTES = 18  # of a photo's perceptual hash
 
 
 def require_known_version(path: Path, version: int, newest: int) -> None:
@@ -33,6 +36,18 @@ def migrate_checkpoint(checkpoint: dict[str, Any]) -> None:
         checkpoint["memory"] = None
         if "head.sharpness" in checkpoint["model"]:
             checkpoint["model"]["head.inverse_temperature"] = checkpoint["model"].pop("head.sharpness")
+    if checkpoint["features"] and "inherited" in checkpoint["features"]:  # as version 4 had them
+        _migrate_features(checkpoint["features"])
     checkpoint.setdefault("provenance", read_provenance(checkpoint))  # version 5 added these two
     checkpoint.setdefault("learnt_digests", None)
     checkpoint["version"] = CHECKPOINT_VERSION
+
+
+def _migrate_features(features: dict[str, Any]) -> None:
+    """Add what version 4 did not store. Its first rows, `inherited` of them, were from `cpns add`'s run."""
+    count, inherited = len(features["labels"]), features.pop("inherited")
+    origin = (
+        digest(*(features[name][:inherited].tolist() for name in ("labels", "digests"))) if inherited else ""
+    )
+    features |= {"hashes": torch.zeros(count, HASH_BYTES, dtype=torch.uint8), "paths": [""] * count}
+    features |= {"groups": None, "left_out": None, "cross_validated": False, "aliases": {}, "origin": origin}

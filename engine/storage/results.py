@@ -39,7 +39,8 @@ def results_from(checkpoint: Checkpoint, rule: str, finished: bool) -> dict[str,
         "plugin": settings["plugin.name"],
         "objective": settings.get("plugin.objective"),
         "reconstructed": [name for name, entry in entries.items() if entry and entry.reconstructed],
-        "evaluated_on": checkpoint.get("evaluated_on", "validation" if data["validation"] else "test"),
+        "evaluated_on": evaluated_on(checkpoint),
+        "evidence": _evidence(checkpoint),
         "partial_benchmark": checkpoint.get("partial_benchmark", False),
         "classes": checkpoint["classes"][: sum(task_sizes)],
         "task_sizes": task_sizes,
@@ -59,6 +60,21 @@ def results_from(checkpoint: Checkpoint, rule: str, finished: bool) -> dict[str,
         "preset": matching_preset(settings) if finished else None,
         **_provenance(checkpoint),
     }
+
+
+def evaluated_on(checkpoint: Checkpoint) -> str:
+    """Return what the last task's scores were measured on."""
+    if (evidence := checkpoint["history"][-1].get("evidence")) and evidence["cross_validated"]:
+        return "cross-validation"
+    return checkpoint.get(
+        "evaluated_on", "validation" if checkpoint["config"]["data"]["validation"] else "test"
+    )
+
+
+def _evidence(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    if not (evidence := checkpoint["history"][-1].get("evidence")):
+        return None
+    return {**evidence, "too_few": [checkpoint["classes"][label] for label in evidence["too_few"]]}
 
 
 def _provenance(checkpoint: Checkpoint) -> Provenance:

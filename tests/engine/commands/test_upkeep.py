@@ -57,7 +57,13 @@ def test_known_photos_change_nothing_under_whatever_name_or_split(three, tmp_pat
 def test_a_class_of_one_photo_joins_the_last_task(three, tmp_path):
     results = api.add(three, write_photos(tmp_path / "data", "dog", [0]), tmp_path / "out", *HERE)
     assert results["task_sizes"] == [4]
-    assert results["by_class"][3] == {"label": "dog", "held_out": 0, "before": None, "after": None}
+    assert results["by_class"][3] == {
+        "label": "dog",
+        "held_out": 0,
+        "before": None,
+        "after": None,
+        "change": None,
+    }
     assert api.predict(tmp_path / "out", tmp_path / "data/dog/0.png")[0]["label"] == "dog"
     more = api.add(tmp_path / "out", write_photos(tmp_path / "more", "elk"), tmp_path / "next", *HERE)
     assert more["task_sizes"] == [4, 1]
@@ -80,17 +86,16 @@ def test_the_table_names_the_classes_that_got_worse(three, tmp_path, capsys):
     for index in range(100, 130):
         save(photo("ant", index), tmp_path / f"data/red\tant/{index}.png")
     assert command("add", three, "--data", tmp_path / "data", "--out", tmp_path / "out", *HERE) == 0
-    _, *rows, verdict, _ = capsys.readouterr().out.splitlines()
+    _, *rows, verdict, _, _, _ = capsys.readouterr().out.splitlines()
     before, after = (api.evaluate(run)["per_class"] for run in (three, tmp_path / "out"))
-    held = sum(held for name, _, held in kept_rows(three) if name == "ant")
-    assert rows[0].split() == ["ant", str(held), f"{before['ant']:.1f}", f"{after['ant']:.1f}"]
-    assert rows[3].split()[::2] == [r"red\tant", "-"] and verdict == "Worse than before: ant"
+    assert rows[0].split() == ["ant", "30", f"{before['ant']:.1f}", f"{after['ant']:.1f}"]
+    assert rows[3].split()[::2] == [r"red\tant", "-"] and verdict == "Worse beyond chance: ant"
 
 
 def test_a_known_class_under_another_name_is_refused(three, tmp_path):
     shutil.copytree(three.parent / "data/ant", tmp_path / "data/emmet")
     save(photo("ant", 77), tmp_path / "data/emmet/new.png")
-    with pytest.raises(api.UserError, match="Most images of emmet are also in another class, such as ant"):
+    with pytest.raises(api.UserError, match="All photos of ant are now in other classes, such as emmet"):
         api.add(three, tmp_path / "data", tmp_path / "out", *HERE)
 
 
@@ -152,7 +157,7 @@ def test_removing_keeps_a_lambda_that_was_chosen(tmp_path):
 def test_names_are_swapped_and_may_hold_any_text(three, tmp_path, capsys):
     pairs = ("--rename", "ant=bee", "--rename", "bee=ant", "--rename", "cat=${a}=b")
     assert command("edit", three, *pairs, "--out", tmp_path / "1") == 0
-    assert "No class is worse" in capsys.readouterr().out
+    assert "No class is better or worse" in capsys.readouterr().out
     assert load(tmp_path / "1").classes == ["bee", "ant", "${a}=b"]
     assert torch.equal(behaviour(tmp_path / "1")["bee"], behaviour(three)["ant"])
     assert command("edit", tmp_path / "1", "--rename", "${a}=b=c=d", "--out", tmp_path / "2") == 0
@@ -191,6 +196,14 @@ def test_a_renamed_network_keeps_its_tasks_and_can_be_added_to(tmp_path):
         ("--rename ant=bee", "Two classes would be named 'bee'"),
         ("--rename ant=a --rename ant=b", "twice"),
         ("--rename ant=a --remove ant", "both removed and renamed"),
+        ("--merge ant,bee", "Write A,B=C"),
+        ("--merge ant,bea=insect", "no class 'bea'"),
+        ("--merge ant=insect", "two classes or more"),
+        ("--merge ant,bee,cat=animal", "at least 2 classes"),
+        ("--merge ant,bee=a --merge bee,cat=b", "into both"),
+        ("--forget {run}/../data/ant/none.png", "has no photo from"),
+        ("--forget /elsewhere/ant", "has no photo from"),
+        ("--forget {run}/../data", "at least 2 classes"),
         ("--remove ant --out {run}", "must lie outside"),
         ("--remove ant --out {run}/../data", "exists already"),
     ],

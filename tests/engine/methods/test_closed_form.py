@@ -101,7 +101,8 @@ def test_classes_of_1_3_and_many_photos_work_together_and_no_picture_is_stored(t
     train_on(tmp_path / "data", tmp_path / "run", "method.columns=200", "eval.batch_size=256")
     unseen = write_photos(tmp_path / "unseen", "ant bee cat", range(5000, 5020), size=(8, 8), spread=10)
     assert min(api.evaluate(tmp_path / "run", unseen, *HERE)["per_class"].values()) >= 90
-    assert [held for name, _, held in kept_rows(tmp_path / "run") if name != "cat"].count(True) == 1
+    assert [held for *_, held in kept_rows(tmp_path / "run")] == [False] * 3004
+    assert results_of(tmp_path / "run")["evidence"]["too_few"] == ["ant", "bee"]
     assert not (tmp_path / "run/images.zip").exists()
 
 
@@ -134,7 +135,7 @@ def test_two_ranks_learn_and_add_as_one_does(tmp_path):
     settings = (*PHOTOS, *HEADS["primal"], f"data.root={first}", f"run.dir={tmp_path / 'two'}")
     finish(start_torchrun("-m", "cpns.engine.train", *settings, "run.save_every=0", processes=2))
     adding = (tmp_path / "two", "--data", second, "--out", tmp_path / "three", *HERE)
-    assert "Held out" in finish(start_torchrun("-m", "cpns.engine.cli", "add", *adding, processes=2))
+    assert "Scored" in finish(start_torchrun("-m", "cpns.engine.cli", "add", *adding, processes=2))
     train_on(write_photos(first, "cat", range(9)), tmp_path / "one", *HEADS["primal"])
     assert_same_model(tmp_path / "three", tmp_path / "one")
 

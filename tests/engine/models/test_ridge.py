@@ -49,16 +49,20 @@ def test_the_left_out_error_is_that_of_solving_without_each_image(columns):
         ]
     )
     expected = np.mean([errors[labels == label].mean() for label in (1, 2, 3)])
-    assert ours(features, labels).left_out_error(0.01) == pytest.approx(expected, rel=1e-9)
+    assert ours(features, labels).left_out_error(0.01, torch.arange(len(labels))) == pytest.approx(
+        expected, rel=1e-9
+    )
 
 
 @FORMS
 @pytest.mark.parametrize("scale", [1e-2, 1, 1e2])
 def test_the_search_ends_at_the_best_lambda_of_all(columns, scale):
     features, labels = problem(columns)
-    ridge = ours(scale * features, labels)
-    least = min(ridge.left_out_error(digit * 10.0**power) for power in range(-8, 8) for digit in (1, 3))
-    assert ridge.left_out_error(ridge.best_lam()) == pytest.approx(least)
+    ridge, alone = ours(scale * features, labels), torch.arange(len(labels))
+    least = min(
+        ridge.left_out_error(digit * 10.0**power, alone) for power in range(-8, 8) for digit in (1, 3)
+    )
+    assert ridge.left_out_error(ridge.best_lam(alone), alone) == pytest.approx(least)
 
 
 @pytest.mark.parametrize("kept", [[0, 1, 2], [0, 2, 3], [0, 1, 2, 3]], ids=["grown", "other", "same"])

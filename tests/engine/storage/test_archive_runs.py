@@ -10,7 +10,7 @@ from small_imagenet import SETTINGS, TRAIN, VAL, WNIDS, write_tree
 
 from cpns.configs.errors import UserError
 from cpns.engine import api
-from cpns.engine.closed_form.pending import _digests
+from cpns.engine.closed_form.listing import _digests
 from cpns.engine.commands import cka, gradcam
 from cpns.engine.runs.data import make_scenario
 from cpns.pipelines.decode import UnreadableImages
