@@ -68,7 +68,7 @@ def _spelt_out(override: str, config_dir: Path | None) -> str:
         return f"{start}={','.join(each if each == 'null' else quoted(each) for each in texts)}"
     if key in GROUPS and text.startswith("glob("):
         glob = _parse(override).value()
-        names = glob.filter(presets.choices(key, config_dir)) if isinstance(glob, Glob) else []
+        names: list[str] = glob.filter(presets.choices(key, config_dir)) if isinstance(glob, Glob) else []
         if not names:
             raise UserError(f"{override} has no value: it matches no {key}.")
         return f"{start}={','.join(names)}"

@@ -130,14 +130,15 @@ def accuracy_against_arithmetic(rows: Sequence[Row]) -> Iterator[Figure]:
 
 def _arithmetic(rows: Sequence[Row], peers: Sequence[Quote]) -> Figure:
     labels, lines = _legend(rows, 48)
-    figure = Figure((WIDTH, 3.3 + 0.1 * lines))
-    panels = figure.subplots(1, 2, sharex=True)
+    figure = Figure((WIDTH, 5.2 + 0.1 * lines))
+    panels = figure.subplots(2, sharex=True)  # side by side, the published results' names would not fit
     for axes, field in zip(panels, ("avg", "last"), strict=True):
         for row, label in zip(rows, labels, strict=True):
             _draw_row(axes, row, label, [(run.results["pflop"], run.results[field]) for run in row.runs])
         _draw_peers(axes, [peer for peer in peers if field in peer.figures], field)
         axes.set(xscale="log", xlabel="Arithmetic of the whole run (PFLOP)", ylabel=f"{field.title()} (%)")
-        axes.margins(0.18, 0.1)
+        axes.margins(0.22, 0.1)
+        axes.label_outer()
     low, high = panels[0].get_xlim()
     panels[0].set_xlim(min(low, high / 4), max(high, low * 4))  # wide enough for a few ticks
     panels[0].xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 50 * low else (1,)))
