@@ -12,6 +12,7 @@ from cpns.engine.commands.trust import TRUST_OPTION
 
 # Each is a module of `commands/` with a `main(arguments)`, and is imported only when it is asked for.
 COMMANDS = {
+    "list": "show the presets, methods, plug-ins and datasets",
     "train": "train a preset, or go on with it",
     "resume": "go on with a run, from its folder",
     "add": "learn more classes or photos from a finished run",

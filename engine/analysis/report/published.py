@@ -47,13 +47,11 @@ def published_table() -> dict[str, Any]:
 
 
 def all_quotes() -> list[Quote]:
-    """Return the published results of the presets that exist."""
-    quotes = (
+    return [
         Quote(arguments, source["credit"], dict(zip(source["fields"], figures, strict=True)))
         for source in published_table()["sources"]
         for arguments, figures in source["figures"].items()
-    )
-    return [quote for quote in quotes if quote.preset in PUBLISHED]
+    ]
 
 
 def benchmark_of(settings: dict[str, Any]) -> list[Any]:
@@ -104,6 +102,8 @@ def default_settings(run: Run) -> dict[str, Any]:
     They hold what the run's split brings, but not its sizes, so that a label still names those. A user's
     method has the schema's defaults, which are DER's, and a user's plug-in has its host's.
     """
+    if run.is_user_data:
+        return {}  # no paper's values are the usual ones there
     method, plugin = run.settings["method.name"], run.settings["plugin.name"]
     parts = ("der", "none") if method == "custom" else (method, "none" if plugin == "custom" else plugin)
     dataset, increment = run.settings["data.dataset"], run.settings["scenario.increment"]

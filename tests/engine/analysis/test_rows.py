@@ -13,7 +13,6 @@ from cpns.engine.analysis.report.summaries import results_table
 from cpns.engine.analysis.report.sweeps import find_sweeps
 
 TEN_TASKS = {"accuracy": range(90, 40, -5)}
-AWAITED = ("_aper", "_ease", "_l2p", "_coda_prompt", "_ranpac_adapter")  # quoted once they have presets
 GPU = {"device": "NVIDIA H100", "ranks": 2, "threads": 1}
 
 
@@ -137,8 +136,6 @@ def test_a_published_figure_stands_only_beside_the_papers_whole_recipe(add, tmp_
 def test_every_published_figure_belongs_to_a_preset():
     for source in published_table()["sources"]:
         for preset, *settings in map(str.split, source["figures"]):
-            if preset.endswith(AWAITED) and preset not in PUBLISHED:
-                continue
             splits = DATASETS[PUBLISHED[preset][0]].splits
             assert not settings or settings[0].removeprefix("split=") in splits
 
