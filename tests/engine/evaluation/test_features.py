@@ -10,6 +10,7 @@ from cpns.engine.evaluation.features import FeatureCache, FeatureReader
 from cpns.engine.methods.build import make_method
 from cpns.engine.methods.der import Der
 from cpns.engine.models.backbones import build_extractor
+from cpns.engine.models.vit import FrozenViT
 from cpns.engine.runs.data import make_loader, make_scenario
 from cpns.engine.runtime.choices import resolve_runtime
 from cpns.engine.training.bank import FeatureBank
@@ -20,10 +21,10 @@ from support import CPU, tiny_config
 class CountingReader(FeatureReader):
     forwards = 0
 
-    def __call__(self, extractors, images, ids, view_seeds=None):
+    def __call__(self, extractors, images, ids, view_seeds=None, queries=None):
         self.forwards += len(extractors) * len(ids)
         self.view_seeds = view_seeds
-        return super().__call__(extractors, images, ids, view_seeds)
+        return super().__call__(extractors, images, ids, view_seeds, queries)
 
 
 @pytest.fixture
@@ -45,6 +46,26 @@ def test_the_cache_runs_an_extractor_once_on_an_image_until_its_weights_change(p
     changed = cache([first, second], ids)
     assert read.forwards == 5
     assert torch.equal(changed, read([first, second], images, ids))
+
+
+def test_the_cache_keeps_an_images_query_while_the_prompts_learn(monkeypatch):
+    pytest.importorskip("timm")
+    vit = ("model.backbone=timm/test_vit", "model.pretrained=false", "data.image_size=32")
+    config = tiny_config(*vit, "augment.crop=resized", "method=l2p", "plugin=none")
+    read = FeatureReader(make_loader("torchvision", config, CPU), resolve_runtime(config, CPU, lambda: 0), 2)
+    images, method, ids = make_scenario(config).train, make_method(config), np.array([30, 2, 11, 5, 7, 8])
+    cache, queried, forward = FeatureCache(read, images), [], FrozenViT.forward
+    cache([method.extractor], ids[2:])
+    method.pool.prompts.data.neg_()
+    expected = read([method.extractor], images, ids)
+
+    def counting(vit, tokens, prompts=None):
+        queried.append(len(tokens) if prompts is None else 0)
+        return forward(vit, tokens, prompts=prompts)
+
+    monkeypatch.setattr(FrozenViT, "forward", counting)
+    assert torch.equal(cache([method.extractor], ids), expected)
+    assert sum(queried) == 2
 
 
 def make_bank(parts, ids, seed=1):
