@@ -66,7 +66,7 @@ def to_onnx(model: TrainedModel, self_contained: bool = False) -> bytes:
 
     from cpns.engine.inference.onnx_front import with_preprocessing
 
-    if sum(tensor.nbytes for tensor in model.state_dict().values()) >= _LARGEST_PROTOBUF:
+    if sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) >= _LARGEST_PROTOBUF:
         raise UserError("The model is over 2 GB, which is more than one ONNX file can hold.")
     outputs = ["probabilities" if self_contained else "logits"]
     if model.can_reject:

@@ -24,6 +24,7 @@ from cpns.pipelines.scenario import Task
 class GrowingRows(nn.Module):
     """A matrix for each block, [blocks, M, width], of which only the newest task's rows learn."""
 
+    buffers_are_weights = True  # for `Classifier.size`
     old: Tensor
 
     def __init__(self, blocks: int, width: int) -> None:

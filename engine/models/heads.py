@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from cpns.engine.models.backbones import Extractor, pool
 from cpns.engine.models.blocks import feature_maps
-from cpns.engine.models.vit import frozen_weights
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
@@ -54,9 +53,11 @@ class Classifier(nn.Module):
         return torch.cat([pool(each) for each in feature_maps(self.extractors, images)], dim=1)
 
     def size(self) -> int:
-        """Count the parameters, including those that a solved head or a frozen ViT holds as buffers."""
+        """Count the parameters, including those that a solved head or a frozen module holds as buffers."""
         solved = self.head.buffers() if getattr(self.head, "is_solved", False) else ()
-        return sum(tensor.numel() for tensor in (*self.parameters(), *solved, *frozen_weights(self)))
+        holders = [module for module in self.modules() if getattr(module, "buffers_are_weights", False)]
+        frozen = nn.ModuleList(holders).buffers()
+        return sum(tensor.numel() for tensor in (*self.parameters(), *solved, *frozen))
 
     def read(self, features: Tensor) -> Tensor:
         """Return the logits of features that have been computed already."""

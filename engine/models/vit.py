@@ -26,6 +26,8 @@ class FrozenViT(nn.Module):
     own parameters get gradients and updates. It stays in eval mode.
     """
 
+    buffers_are_weights = True  # for `Classifier.size`
+
     def __init__(self, extractor: Extractor) -> None:
         """Take over the model of `recipe.new_extractor(native_pooling=True)`."""
         super().__init__()

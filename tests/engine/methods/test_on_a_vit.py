@@ -21,7 +21,9 @@ from cpns.pipelines.scenario import split_into_tasks
 from support import (
     GPU,
     ON_A_VIT,
+    ON_CPU,
     ROOT,
+    TINY,
     Recording,
     assert_same_run,
     assert_step_matches,
@@ -213,8 +215,8 @@ def test_a_run_stores_the_vit_once_and_unchanged(run_of, method, plugin):
     size = sum(each.numel() for each in timm.create_model("test_vit", num_classes=0).parameters())
     assert stored_bytes(vit.values()) == stored_bytes(frozen_weights(model)) == 4 * size
     assert all(torch.equal(each, vit[name]) for name, each in fresh.state_dict().items() if name in vit)
-    learnt = sum(each.numel() for each in model.parameters())
-    assert size + learnt <= checkpoint_of(folder)["history"][-1]["parameters"] < 1.1 * (size + learnt)
+    weights = sum(each.numel() for each in (*model.parameters(), *model.buffers()))
+    assert checkpoint_of(folder)["history"][-1]["parameters"] == weights
     assert results_of(folder)["finished"]
 
 
@@ -246,12 +248,11 @@ def test_an_export_holds_the_vit_once(run_of, tmp_path, method, plugin):
     import onnx
 
     exported = sum(math.prod(each.dims) for each in onnx.load(tmp_path / "model.onnx").graph.initializer)
-    assert exported < 1.05 * load(run_of(method, plugin)).size()
+    # The exporter stores the transpose of a matrix as small as this ViT's 64 × 64 once for each use.
+    assert exported < 1.15 * load(run_of(method, plugin)).size()
 
 
 def command(folder, *overrides):
-    from support import ON_CPU, TINY
-
     return *TINY, *ON_CPU, *overrides, f"run.dir={folder}", "run.save_every=0"
 
 
