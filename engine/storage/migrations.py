@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from cpns.configs.errors import UserError
 from cpns.configs.provenance import digest, read_provenance
 
@@ -49,5 +47,6 @@ def _migrate_features(features: dict[str, Any]) -> None:
     origin = (
         digest(*(features[name][:inherited].tolist() for name in ("labels", "digests"))) if inherited else ""
     )
-    features |= {"hashes": torch.zeros(count, HASH_BYTES, dtype=torch.uint8), "paths": [""] * count}
+    # Made from a tensor at hand, because reports import this module without PyTorch.
+    features |= {"hashes": features["labels"].new_zeros(count, HASH_BYTES).byte(), "paths": [""] * count}
     features |= {"groups": None, "left_out": None, "cross_validated": False, "aliases": {}, "origin": origin}
