@@ -48,7 +48,8 @@ gpu-check: | build/linked/cpns
 	$(UNINSTALLED) bench/run.py $(JOBS) --commit=$(COMMIT) $(if $(MINUTES),--minutes=$(MINUTES))
 
 gpu-study: | build/linked/cpns
-	$(UNINSTALLED) bench/gpu_study.py $(or $(MINUTES),$(error Say how long the machine is at hand: make gpu-study MINUTES=30)) $(RUNS) --commit=$(COMMIT) $(if $(SHARED),--shared)
+	$(UNINSTALLED) bench/gpu_study.py $(or $(MINUTES),$(error Say how long the machine is at hand: make gpu-study MINUTES=30)) $(RUNS) --commit=$(COMMIT) $(if $(SHARED),--shared) $(if $(CPU),--cpu)
 
 gpu-tables: .venv/.dev
 	$(BIN)/python bench/manual.py
+	$(BIN)/python bench/full_runs.py

@@ -25,17 +25,18 @@ def code_digest() -> str:
     return digest.hexdigest()[:16]
 
 
-def origin(commit: str) -> dict[str, Any]:
-    """Describe this code and machine. Without a GPU, also make every later process a rehearsal."""
+def origin(commit: str, needs_gpu: bool = True) -> dict[str, Any]:
+    """Describe this code and machine. If a needed GPU is missing, make every later process a rehearsal."""
     import torch
 
-    if not (on_gpu := torch.cuda.is_available()):
-        os.environ[REHEARSAL_VARIABLE] = "1"
+    hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    if needs_gpu and hardware == "CPU":
+        hardware, os.environ[REHEARSAL_VARIABLE] = "no GPU: a rehearsal", "1"
     return {
         "commit": commit,
         "code": code_digest(),
         "date": date.today().isoformat(),
-        "hardware": torch.cuda.get_device_name() if on_gpu else "no GPU: a rehearsal",
+        "hardware": hardware,
         "cpu": f"{torch.cpu.get_capabilities()['cpu_name']}, {os.cpu_count()} cores",
         "versions": {"python": platform.python_version()}
         | {name: version(name) for name in ("torch", "triton")},

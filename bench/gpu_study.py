@@ -2,6 +2,7 @@
 
 MINUTES is how long the machine is at hand. Its checkpoints are lost with it, so a run that cannot finish in
 that time is passed over. If this is interrupted, the next call on the same machine resumes the run.
+With `--cpu`, a machine without a GPU makes the real runs, and none is passed over for lack of time.
 A run's record is its results.json with its command and origin, as bench/results/RUN.json.
 """
 
@@ -16,7 +17,7 @@ from typing import Any
 
 import evidence
 
-_FIFTH = "cifar100_quick train.epoch_scale=0.2"
+_FIFTH = "cifar100_quick train.epoch_scale=0.2 bank.views=2"
 # A name, the arguments of `cpns train +exp=`, the minutes that it needs on an H100, and its seeds.
 _RUNS = [
     ("cifar100_quick", "cifar100_quick", 2, 2),
@@ -45,7 +46,7 @@ _REHEARSAL = ("scenario.max_tasks=2", "train.max_steps=3", "model.backbone=convn
 
 def train(arguments: str, folder: Path, seconds: float) -> bool:
     command = [sys.executable, "-m", "cpns.engine.train", *arguments.split(), f"run.dir={folder}"]
-    command += ["run.keep_images=false", *(_REHEARSAL if evidence.REHEARSAL_VARIABLE in os.environ else ())]
+    command += _REHEARSAL if evidence.REHEARSAL_VARIABLE in os.environ else ()
     with subprocess.Popen(command) as process:
         try:
             return process.wait(seconds) == 0
@@ -82,14 +83,17 @@ def main() -> int:
     parser.add_argument("runs", nargs="*", help=f"of {', '.join(QUEUE)}")
     parser.add_argument("--commit", default="")
     parser.add_argument("--shared", action="store_true", help="other work uses the GPU, so times mean little")
+    parser.add_argument("--cpu", action="store_true", help="without a GPU, make real runs and no rehearsal")
     options, started = parser.parse_args(), time.monotonic()
     if unknown := set(options.runs) - set(QUEUE):
         parser.error(f"no run {', '.join(unknown)}; choose from {', '.join(QUEUE)}")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-    origin = evidence.origin(options.commit) | {"shared": options.shared}
+    origin = evidence.origin(options.commit, needs_gpu=not options.cpu) | {"shared": options.shared}
     slowness, runs = 1.0, evidence.ROOT / "build/gpu-study"
     if evidence.REHEARSAL_VARIABLE in os.environ:
         slowness, runs = 0.1, evidence.results_folder() / "runs"
+    elif options.cpu:
+        slowness = 0  # it keeps its checkpoints, so any time is worth using
     elif not options.shared:
         import torch
 

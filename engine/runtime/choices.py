@@ -171,7 +171,7 @@ def _why_tune_timm(settings: RuntimeSettings, device: torch.device, precision: s
     if device.type != "cpu" or precision != "fp32":
         return "it serves fp32 on a CPU"
     products = "oneDNN's products, since MKL's can be slow on AMD" if is_amd() else "the usual products"
-    return f"a frozen transformer gets small batches, and {products}"
+    return f"if the backbone is a frozen timm transformer, it gets small batches and {products}"
 
 
 def augment_backend(config: Config, device: torch.device) -> str:
