@@ -96,6 +96,26 @@ class LucirSettings(MethodSettings):
 
 
 @dataclass
+class MemoSettings(MethodSettings):
+    train_trunk: bool = True  # false freezes the shared blocks after the first task
+
+
+@dataclass
+class PodNetSettings(MethodSettings):
+    spatial_weight: float = setting(5.0, NOT_NEGATIVE)
+    flat_weight: float = setting(1.0, NOT_NEGATIVE)
+    proxies: int = setting(10, POSITIVE, at_most(1000))  # of each class
+    balanced_epochs: int = setting(20, POSITIVE, follows="train.later.epochs")
+    balanced_lr: float = setting(0.005, POSITIVE)
+
+
+@dataclass
+class EwcSettings(MethodSettings):
+    weight: float = setting(1000.0, NOT_NEGATIVE)
+    max_importance: float = setting(1e-4, POSITIVE)  # caps each task's Fisher information
+
+
+@dataclass
 class ClosedFormSettings(MethodSettings):
     normalize: bool = True  # the head is solved from features of unit length
 
@@ -296,6 +316,12 @@ METHODS = {
         weights="pretrained",
         about=About("EASE", "adapters for each task, and class means in each", "Zhou et al., 2024"),
     ),
+    "ewc": Entry(
+        "ewc.Ewc",
+        EwcSettings,
+        ignores=_NO_MEMORY,
+        about=About("EWC", "holds each weight by its Fisher information", "Kirkpatrick et al., 2017"),
+    ),
     "finetune": Entry(
         "single.Finetune",
         ignores=_NO_MEMORY,
@@ -342,12 +368,23 @@ METHODS = {
         LwfReplaySettings,
         about=About("LwF-replay", "distillation with exemplars", "Li and Hoiem, 2016"),
     ),
+    "memo": Entry(
+        "memo.Memo",
+        MemoSettings,
+        plugins=("cpns",),
+        about=About("MEMO", "a new last block for each task, on shared blocks", "Zhou et al., 2023"),
+    ),
     "ncm": Entry(
         "closed_form.ClassMeans",
         ClosedFormSettings,
         ignores=_FROZEN,
         weights="pretrained",
         about=About("NCM", "the nearest class mean of frozen features", "McDonnell et al., 2023"),
+    ),
+    "podnet": Entry(
+        "podnet.PodNet",
+        PodNetSettings,
+        about=About("PODNet", "distils pooled inner maps, under a head of proxies", "Douillard et al., 2020"),
     ),
     "ranpac": Entry(
         "closed_form.RanPac",

@@ -110,9 +110,11 @@ class Batch:
 
     def classification(self, logits: Tensor) -> Tensor:
         """Return the main head's cross-entropy, with the class prior if `train.rebalance` asks for it."""
-        return self.cross_entropy(
-            logits if self._log_prior is None else logits + self._log_prior, self.labels
-        )
+        return self.cross_entropy(self.with_prior(logits), self.labels)
+
+    def with_prior(self, logits: Tensor) -> Tensor:
+        """Return the main head's logits as `classification` scores them, for a loss of another form."""
+        return logits if self._log_prior is None else logits + self._log_prior
 
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
         return self.mean(F.cross_entropy(logits, labels, reduction="none"))

@@ -1,7 +1,8 @@
 """The passes over a task's training images that a method makes before or after a stage."""
 
-from collections.abc import Generator, Sequence
-from contextlib import closing
+import time
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from itertools import islice
 
 import numpy as np
@@ -11,8 +12,9 @@ from torch import Tensor
 from cpns.configs.schema import Config
 from cpns.engine.evaluation.features import FeatureReader
 from cpns.engine.memory.exemplars import Ids, Memory
-from cpns.engine.methods.base import Method, PerBatch, StageData, TaskData
+from cpns.engine.methods.base import Method, PerBatch, Stage, StageData, TaskData
 from cpns.engine.methods.probe import pass_mode
+from cpns.engine.models.backbones import Extractor
 from cpns.engine.training.stage_loop import seed_dropout
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loaders.base import Loader
@@ -20,6 +22,7 @@ from cpns.pipelines.sampler import GlobalBatch, Request, StageSampler
 from cpns.pipelines.scenario import Task
 
 _PASS = 2**16  # in place of a stage's index, so that a pass has other batches and views than any stage
+_TIMED_BATCHES = 3
 
 
 def pass_sampler(config: Config, task: Task, ids: Ids) -> StageSampler:
@@ -55,9 +58,12 @@ class Passes:
         return TaskData(
             counts=self.class_counts(task, memory.stage_ids(task, "all")),
             new_labels=torch.from_numpy(self._images.labels[new]).to(self._ranks.device),
-            new_features=lambda *extractors: self._read(extractors, self._images, new).float(),
+            new_features=lambda *extractors: self._features(extractors, new),
             batch_means=batch_means,
         )
+
+    def _features(self, extractors: Sequence[Extractor], ids: Ids) -> Tensor:
+        return self._read(extractors, self._images, ids).float()
 
     def _batch_means(self, function: PerBatch, batches: list[GlobalBatch], augmented: bool) -> list[Tensor]:
         """Share out whole batches, and add in float64, so that the ranks' number changes no float32 digit."""
@@ -85,3 +91,35 @@ class Passes:
             for batch in batches:
                 pixels = torch.cat(list(islice(pieces, -(-len(batch.ids) // most))))
                 yield pixels.contiguous(memory_format=self._read.runtime.memory_format)
+
+
+class TimedPasses(Passes):
+    """Estimates how long passes take from their first few batches, for `--plan`."""
+
+    def seconds(self, stages: Sequence[Stage], task: Task, memory: Memory) -> float:
+        """Run the stages' hooks, and return the time that their passes would take in full."""
+        self._seconds = 0.0
+        for hook in (hook for stage in stages for hook in (stage.prepare, stage.conclude) if hook):
+            with torch.no_grad():
+                hook(self.task_data(task, memory))
+        return self._seconds
+
+    def _features(self, extractors: Sequence[Extractor], ids: Ids) -> Tensor:
+        few = ids[: _TIMED_BATCHES * self._config.eval.batch_size * self._ranks.world_size]
+        with self._timed(len(ids) / len(few)):
+            features = super()._features(extractors, few)
+        return features[torch.arange(len(ids)) % len(few)]
+
+    def _batch_means(self, function: PerBatch, batches: list[GlobalBatch], augmented: bool) -> list[Tensor]:
+        few = batches[: _TIMED_BATCHES * self._ranks.world_size]
+        with self._timed(len(batches) / len(few)):
+            return super()._batch_means(function, few, augmented)
+
+    @contextmanager
+    def _timed(self, factor: float) -> Iterator[None]:
+        clock = self._read.runtime.clock
+        clock.read()  # which waits for a GPU
+        started = time.perf_counter()
+        yield
+        clock.read()
+        self._seconds += factor * (time.perf_counter() - started)
