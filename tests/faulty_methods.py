@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 from torch import nn
 
 from cpns.engine.methods.base import Group
@@ -51,3 +52,40 @@ class Idle(ExtraTerms):
 
     def amend(self, task, batch, losses):
         pass
+
+
+class KeepsBatches(ExtraTerms):
+    def __init__(self, host):
+        super().__init__(host)
+        self.register_buffer("brightness", torch.zeros(()))
+
+    def amend(self, task, batch, losses):
+        pass
+
+    def stages(self, task):
+        def conclude(data):
+            data.batch_means(lambda images, labels: [self.brightness.add_(images.mean())])
+
+        return [replace(stage, conclude=conclude) for stage in super().stages(task)]
+
+
+class ChoosesAndWrites(KeepsBatches):
+    stages = ExtraTerms.stages
+
+    def choose_exemplars(self, label, features, count):
+        self.brightness += 1
+
+
+class ReplaysNothing(ExtraTerms):
+    def amend(self, task, batch, losses):
+        pass
+
+    def stages(self, task):
+        (stage,) = super().stages(task)
+        return [stage, replace(stage, name="again", data="exemplars")]
+
+
+class BanksATrainedTrunk(ReplaysNothing):
+    def __init__(self, host):
+        super().__init__(host)
+        self.accepts_bank = True

@@ -19,6 +19,8 @@ from cpu_graphs import capture_on_cpu, record_on_cpu
 from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 from cpns.configs.errors import UserError
+from cpns.engine.evaluation.features import FeatureReader
+from cpns.engine.memory.exemplars import Memory
 from cpns.engine.methods.build import make_method
 from cpns.engine.models import frozen
 from cpns.engine.runs import data
@@ -31,6 +33,7 @@ from cpns.engine.training.gradient import GradientLearner
 from cpns.engine.training.learner import TrainContext
 from cpns.engine.training.meter import Meter
 from cpns.engine.training.monitor import Monitor
+from cpns.engine.training.passes import Passes
 from cpns.engine.training.step import TrainStep
 from cpns.engine.training.trainer import Trainer
 from cpns.pipelines.datasets.base import load_dataset
@@ -71,6 +74,26 @@ def herd_and_evaluate(ranks, folder):
     monitor.close()
     scores = [record["scores"] for record in trainer.history]
     return {"scores": scores, "exemplars": [ids.tolist() for ids in trainer.learners[0].memory.exemplars]}
+
+
+def fisher_information(ranks, batch_size):
+    """EWC's pass, on untrained and so equal weights."""
+    config = tiny_config(
+        "method=ewc", "plugin=none", f"train.batch_size={batch_size}", "method.max_importance=1"
+    )
+    config.eval.batch_size, config.runtime.sync_batchnorm = 8, True
+    scenario, method, loader = (
+        make_scenario(config),
+        make_method(config),
+        make_loader("resident", config, ranks),
+    )
+    runtime, task = resolve_runtime(config, ranks, lambda: 0), scenario.tasks[0]
+    method.grow(task)
+    runtime.place(method)
+    passes = Passes(config, method, scenario.train, loader, FeatureReader(loader, runtime, 8))
+    with torch.no_grad():
+        method.stages(task)[0].conclude(passes.task_data(task, Memory(config.memory, 0, scenario, 1)))
+    return method.importance
 
 
 def between_steps(ranks, folder):
@@ -167,6 +190,7 @@ def work(folder):
     with join_ranks("cpu") as ranks:
         outcome = {name: one_step(ranks, labels) for name, labels in BATCHES.items()}
         outcome |= {"-".join(pair): one_step(ranks, BATCHES["mixed"], *pair) for pair in PAIRS}
+        outcome["fisher"] = [fisher_information(ranks, batch_size) for batch_size in (64, 200)]
         outcome["herding"] = herd_and_evaluate(ranks, folder)
         outcome["replay"], outcome["shared"] = replay_wrong_on_the_last_rank(ranks), shared_from_main(ranks)
         if ranks.world_size == 2:

@@ -13,14 +13,14 @@ from cpns.engine import api, cli, load
 from support import ON_CPU, ROOT, logged, results_of
 
 PAGE = (ROOT / "docs/extending.md").read_text()
-METHOD, LAB = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+METHOD, CAREFUL, LAB = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 COMMANDS = re.findall(r"PYTHONPATH=\. cpns (.*)", PAGE.replace("\\\n", ""))
 
 
 def test_a_method_from_outside_the_package_trains_and_loads(tmp_path, monkeypatch):
     (tmp_path / "anchored.py").write_text(METHOD)
     monkeypatch.syspath_prepend(tmp_path)
-    command, check, _ = COMMANDS
+    command, check, *_ = COMMANDS
     assert cli.main(shlex.split(check)) == 0
     shorter = ("train.epoch_scale=0.2", "scenario.max_tasks=3", f"run.dir={tmp_path / 'run'}")
     assert cli.main([*shlex.split(command), *shorter, *ON_CPU]) == 0
@@ -33,10 +33,19 @@ def test_a_method_from_outside_the_package_trains_and_loads(tmp_path, monkeypatc
     assert min(logged(tmp_path / "run")["train/drift"]) > 0
 
 
+@pytest.mark.parametrize("command", COMMANDS[2:4], ids=["careful", "forked"])
+@pytest.mark.sampled(2)
+def test_the_methods_with_passes_and_branches_keep_the_rules(tmp_path, monkeypatch, command):
+    (tmp_path / "anchored.py").write_text(METHOD)
+    (tmp_path / "careful.py").write_text(CAREFUL)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert cli.main([*shlex.split(command), "model.widths=[4,8]", "model.strides=[2,2]"]) == 0
+
+
 def test_a_plug_in_a_dataset_and_a_backbone_from_outside(tmp_path, monkeypatch):
     (tmp_path / "lab.py").write_text(LAB)
     monkeypatch.syspath_prepend(tmp_path)
-    assert cli.main([*shlex.split(COMMANDS[2]), f"run.dir={tmp_path / 'run'}", *ON_CPU]) == 0
+    assert cli.main([*shlex.split(COMMANDS[-1]), f"run.dir={tmp_path / 'run'}", *ON_CPU]) == 0
     results = results_of(tmp_path / "run")
     assert (results["dataset"], sorted(results["classes"])) == ("Greys", [f"grey {n}" for n in range(4)])
     assert results["last"] > 70 and min(logged(tmp_path / "run")["train/size"]) > 0

@@ -45,6 +45,14 @@ def check_cell(dataset, split, method, plugin):
         later = (160, rate, "step", [80, 120], 5e-4) if cifar else (90, rate, "step", [30, 60], 1e-4)
         first = (90, 0.2, *later[2:]) if plugin == "cwd" and not cifar else later
         budget = (None, 20)
+    elif method in ("memo", "ewc", "podnet"):
+        first, later = (200, 0.1, "step", [60, 120, 170], 5e-4), (170, 0.1, "step", [80, 120, 150], 2e-4)
+        parameters = 463_504 if cifar else parameters
+        if method == "ewc":
+            later = (180, 0.1, "step", [70, 120, 150], 2e-4)
+        if method == "podnet":
+            first = later = (160, 0.1, "cosine", [], 5e-4)
+            budget = (None, 20)
     elif method == "foster":
         first, later = (200, 0.1, "cosine", [], 5e-4), (170, 0.1, "cosine", [], 5e-4)
         budget, parameters = (None, 20) if half else budget, 463_504 if cifar else parameters
@@ -131,7 +139,7 @@ def test_our_recipe_has_the_network_images_and_exemplars_of_what_it_is_compared_
 
 
 def test_every_other_pair_is_refused_with_the_valid_ones():
-    assert len(PAIRS) == 20
+    assert len(PAIRS) == 24
     with pytest.raises(UserError, match="plugin=cpns does not go with method=icarl"):
         preset("cifar100", "icarl", "cpns")
     valid = {*PAIRS, *product(METHODS, ["none"]), ("der_adapter", "cpns")}

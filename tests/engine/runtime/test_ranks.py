@@ -41,6 +41,14 @@ def test_exemplars_and_accuracy_do_not_depend_on_the_ranks(folders, count):
     assert 0 < correct < 101
 
 
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_pass_with_gradients_does_not_depend_on_the_ranks(folders, count):
+    """With the larger batch, the third rank has none."""
+    (alone,) = outcomes(folders, 1, "fisher")
+    assert all(importance.count_nonzero() > 0.9 * len(importance) for importance in alone)
+    torch.testing.assert_close(outcomes(folders, count, "fisher"), [alone] * count, rtol=2e-7, atol=0)
+
+
 def test_two_ranks_continue_a_run_exactly(folders):
     assert results_of(folders[2] / "parts")["runtime"]["ranks"] == 2
     assert same_weights(
