@@ -249,6 +249,7 @@ class RunSettings(Settings):
     start_from: str | None = setting(None, path=True)
     start_after: int = setting(1, POSITIVE)
     log_every: int = setting(50, POSITIVE)
+    loggers: list[str] = setting([], one_of("wandb", "mlflow"))  # beside TensorBoard
     profile_steps: int = setting(0, NOT_NEGATIVE)
     save_every: float = setting(120.0, NOT_NEGATIVE)
     keep_images: bool | None = None  # null: none are written, and those that are there stay

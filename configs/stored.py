@@ -35,6 +35,7 @@ def restore_config(
     """
     given, values = split_overrides(overrides), as_plain_text(stored)
     values["data"] = _AS_EARLIER_RELEASES_READ | values["data"]
+    values["run"].pop("loggers", None)  # only a user's own request may send anything anywhere
     if (runtime := given.pop("runtime", None)) is not None:
         if runtime not in (known := presets.options("runtime")):
             raise UserError(f"Unknown runtime {runtime!r}. Choose from {', '.join(known)}.")

@@ -15,6 +15,7 @@ _MACHINE = ("runtime", "data.loader", "data.workers")
 _OUTPUT = (
     "name",
     "log_every",
+    "loggers",
     "save_every",
     "profile_steps",
     "held_out_per_class",

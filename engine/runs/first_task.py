@@ -5,17 +5,15 @@ Ours declare it in `Method.first_task_signature`. A user's class that does not i
 
 import logging
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cpns.configs.schema import Config
-from cpns.engine.methods.base import Method, Stage, TaskData
+from cpns.engine.methods.base import Method, Stage
 from cpns.engine.methods.build import grow, make_method
-from cpns.engine.methods.probe import agree, stage_losses, synthetic_batch, trained_modules
-from cpns.engine.models.backbones import Extractor, pool
+from cpns.engine.methods.probe import agree, stage_losses, synthetic_batch, synthetic_data, trained_modules
 from cpns.engine.plugins.base import Plugin
 from cpns.pipelines.scenario import Task
 
@@ -61,24 +59,24 @@ class FirstTask:
         before = _copy(self.method)
         for stage in self.stages:
             images, labels = synthetic_batch(stage, self.task, size, keeps_old=False)
+            data = synthetic_data(self.method, self.task, images[0], labels)
             with torch.no_grad():
-                counts = 1 + torch.arange(self.task.num_seen)
-                stage.prepare(TaskData(counts, labels, partial(_features, images[0])))
+                stage.prepare(data)
                 stage.before_epoch()
             torch.default_generator.manual_seed(0)
             parameters = list(trained_modules(stage).requires_grad_(True).parameters())
             loss = stage_losses(stage, self.task, images, labels).total()
             found += [loss.detach(), *torch.autograd.grad(loss, parameters, allow_unused=True)]
+            if stage.conclude:
+                with torch.no_grad():
+                    stage.conclude(data)
+                found += _copy(self.method).values()
         self.method.finish(self.task)
         after = _copy(self.method)
         is_inert = all(name in after and agree(before[name], after[name]) for name in before)
         with torch.no_grad():
             images = torch.linspace(-1, 1, 3 * size**2).view(1, 3, size, size).double()
             return [*found, self.method.double().eval().classifier()(images)], is_inert
-
-
-def _features(images: Tensor, extractor: Extractor) -> Tensor:
-    return pool(extractor(images))
 
 
 def _outline(stage: Stage) -> Any:
@@ -89,7 +87,8 @@ def _outline(stage: Stage) -> Any:
         for module in group.modules
         for _ in module.parameters()
     ]
-    return stage.epochs, stage.views, stage.data == "reserved", schedules
+    data = "new" if stage.data in ("all", "seen") else stage.data  # all the same in a first task
+    return stage.epochs, stage.views, data, bool(stage.conclude), schedules
 
 
 def _copy(method: Method) -> dict[str, Tensor]:
@@ -113,9 +112,13 @@ def trains_the_same(then: Config, now: Config, task: Task, model: dict[str, Tens
     earlier, fresh = FirstTask(then, task), FirstTask(now, task)
     if earlier.outline() != fresh.outline():
         return False
+    if any(stage.conclude for stage in fresh.stages) and not has_same_classes(then, now):
+        return False  # another class takes over only what the stages train, and not what a pass has found
     signatures = [_declared_signature(each.method) for each in (earlier, fresh)]
     if None not in signatures:
         return signatures[0] == signatures[1]
+    if has_same_classes(then, now) and _chooses_exemplars(fresh.method):
+        return False  # it would take over exemplars that other settings chose, which no trial shows
     log.warning(
         "A method declares no first_task_signature, so a trial on a synthetic batch decides whether "
         "it shares the first task. The trial can miss a term that acts only at other weights."
@@ -127,6 +130,12 @@ def trains_the_same(then: Config, now: Config, task: Task, model: dict[str, Tens
         if not (has_same_classes(then, now) or (old_inert and new_inert)) or not all(map(agree, old, new)):
             return False
     return True
+
+
+def _chooses_exemplars(method: Method) -> bool:
+    if type(method).choose_exemplars not in (Method.choose_exemplars, Plugin.choose_exemplars):
+        return True
+    return isinstance(method, Plugin) and _chooses_exemplars(method.host)
 
 
 def _declared_signature(method: Method) -> dict[str, Any] | None:

@@ -29,6 +29,7 @@ from cpns.engine.storage.run_folder import RunFolder, finished_checkpoint
 from cpns.engine.training.bank import FeatureBank
 from cpns.engine.training.flops import TaskFlops, count_run
 from cpns.engine.training.forecast import StageWork, planned_work
+from cpns.engine.training.passes import TimedPasses
 from cpns.engine.training.stage_loop import run_stage
 from cpns.engine.training.step import TrainStep
 from cpns.engine.training.workload import check_workload, planned_memory
@@ -115,6 +116,7 @@ class _Timer:
 
     def __post_init__(self) -> None:
         self._read = FeatureReader(self.loader, self.runtime, self.config.eval.batch_size)
+        self._passes = TimedPasses(self.config, self.method, self.scenario.train, self.loader, self._read)
 
     def after_step(self, *_: object) -> None:
         """Stand in for a monitor, and read no loss, since an untrained model's mean nothing."""
@@ -132,10 +134,11 @@ class _Timer:
             if is_timed := task.index in (0, 1, len(work) - 1):
                 pairs = zip(stages, work[task.index], strict=True)
                 rates[task.index] = [self._stage(stage, task, planned) for stage, planned in pairs]
+                passes = self._passes.seconds(stages, task, memory)
             self.method.finish(task)
             if is_timed:
                 self.runtime.place(self.method.eval())
-                rates[task.index].insert(0, self._besides(task, memory))
+                rates[task.index].insert(0, passes + self._besides(task, memory))
         return rates
 
     def _stage(self, stage: Stage, task: Task, planned: StageWork) -> float:

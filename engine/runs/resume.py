@@ -13,6 +13,7 @@ from cpns.engine.runs.add import run_added
 from cpns.engine.runs.changes import require_changeable
 from cpns.engine.runs.train import start_run
 from cpns.engine.storage.run_folder import RunFolder, finished_checkpoint
+from cpns.engine.training.loggers import loggers_to_resume
 
 
 def resume_run(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
@@ -23,6 +24,8 @@ def resume_run(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     then, now = flatten(stored_settings(stored)), flatten(asdict(config))
     require_changeable("resume", (key for key in split_overrides(overrides) if then.get(key) != now.get(key)))
     config.run.dir = str(folder.path)
+    if "run.loggers" not in split_overrides(overrides):
+        config.run.loggers = loggers_to_resume(folder.path, stored["run"].get("loggers") or [])
     if not config.run.source:
         return start_run(config)
     try:

@@ -36,6 +36,7 @@ from cpns.engine.training.flops import count_run
 from cpns.engine.training.forecast import planned_work
 from cpns.engine.training.gradient import GradientLearner
 from cpns.engine.training.learner import Learner, TrainContext
+from cpns.engine.training.loggers import Loggers
 from cpns.engine.training.monitor import Monitor
 from cpns.engine.training.progress import ProgressLog, log_time
 from cpns.engine.training.saver import Saver
@@ -92,7 +93,9 @@ def run(
             trainer.learn(task)
 
         trainer.context.saver.wait()
-        return record.finish(record.checkpoint_of(trainer.state()), newly_learnt=True)
+        results = record.finish(record.checkpoint_of(trainer.state()), newly_learnt=True)
+        trainer.context.monitor.results(results)
+        return results
 
 
 def require_same_settings(config: Config, ranks: Ranks) -> None:
@@ -173,7 +176,9 @@ def _make_trainer(
     setup.log_choices()
     steps = sum(part["steps"] for part in [*history, state and state["progress"]] if part)
     progress = ProgressLog(partial(planned_work, config, scenario), runtime.clock)
-    monitor = stack.enter_context(closing(Monitor(config.run, record.folder.path, ranks, steps, progress)))
+    loggers = stack.enter_context(Loggers(config, record.folder.path, ranks.is_main))
+    monitor = Monitor(config.run, record.folder.path, ranks, steps, progress, loggers)
+    stack.callback(monitor.close)
     flops = ranks.on_main(partial(count_run, config, scenario, len(history)))
     saver = stack.enter_context(closing(Saver(write, config.run.save_every, ranks, signals)))
     learners: list[type[Learner]] = [GradientLearner]

@@ -8,8 +8,9 @@ from cpns.configs.errors import UserError
 CHECKPOINTS, CONFIG, RESULTS, IMAGE_ARCHIVE = "checkpoints", "config.yaml", "results.json", "images.zip"
 FINGERPRINT, UNREADABLE, LOCK, TASKS = "fingerprint.npz", "unreadable.json", ".lock", "tasks"
 REQUESTED = "requested.yaml"  # the settings as the command gave them, in a folder that it did not name
+LOGGER_ID = "logger_id.txt"  # of the run's entry in the services of `run.loggers`
 _ALL = {CHECKPOINTS, CONFIG, RESULTS, IMAGE_ARCHIVE, FINGERPRINT, UNREADABLE, LOCK, TASKS}
-_ALL |= {REQUESTED, "tensorboard"}
+_ALL |= {REQUESTED, LOGGER_ID, "tensorboard"}
 
 
 def require_not_run_file(out: Path) -> None:

@@ -1,10 +1,11 @@
-"""What a user sees of a run: progress bars, the log, TensorBoard and the profiler's trace."""
+"""What a user sees of a run: progress bars, the log, TensorBoard, other loggers and the profiler's trace."""
 
 import logging
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -12,6 +13,7 @@ from tqdm import tqdm
 
 from cpns.configs.schema import RunSettings
 from cpns.engine.runtime.ranks import Ranks
+from cpns.engine.training.loggers import Loggers
 from cpns.engine.training.progress import ProgressLog
 from cpns.engine.training.step import TrainStep
 from cpns.pipelines.progress import ProgressReporter
@@ -31,11 +33,12 @@ class Monitor:
         ranks: Ranks,
         steps_done: int,
         progress: ProgressLog | None = None,
+        loggers: Loggers | None = None,
     ) -> None:
         self.settings, self.steps_done, self.ranks = settings, steps_done, ranks
         self.progress = progress if ranks.is_main else None
         self._folder, self._is_main = folder, ranks.is_main
-        self._writer = None
+        self._writer, self._loggers = None, loggers
         if ranks.is_main:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -44,9 +47,19 @@ class Monitor:
                 self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=steps_done + 1)
 
     def scalars(self, values: dict[str, float], prefix: str) -> None:
+        named = {f"{prefix}/{name}": value for name, value in values.items()}
         if self._writer:
-            for name, value in values.items():
-                self._writer.add_scalar(f"{prefix}/{name}", value, self.steps_done)
+            for name, value in named.items():
+                self._writer.add_scalar(name, value, self.steps_done)
+        if self._loggers:
+            self._loggers.log(named, self.steps_done)
+
+    def results(self, results: dict[str, Any]) -> None:
+        """Give the loggers the figures of the finished run, by which their tables sort."""
+        if self._loggers:
+            self._loggers.log(
+                {name: results[name] for name in ("avg", "last", "forgetting")}, self.steps_done
+            )
 
     @contextmanager
     def stage(

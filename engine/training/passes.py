@@ -99,9 +99,11 @@ class TimedPasses(Passes):
     def seconds(self, stages: Sequence[Stage], task: Task, memory: Memory) -> float:
         """Run the stages' hooks, and return the time that their passes would take in full."""
         self._seconds = 0.0
-        for hook in (hook for stage in stages for hook in (stage.prepare, stage.conclude) if hook):
+        for stage in (stage for stage in stages if len(memory.stage_ids(task, stage.data))):
             with torch.no_grad():
-                hook(self.task_data(task, memory))
+                stage.prepare(self.task_data(task, memory))
+                if stage.conclude:
+                    stage.conclude(self.task_data(task, memory))
         return self._seconds
 
     def _features(self, extractors: Sequence[Extractor], ids: Ids) -> Tensor:
