@@ -81,7 +81,7 @@ def fisher_information(ranks, batch_size):
     config = tiny_config(
         "method=ewc", "plugin=none", f"train.batch_size={batch_size}", "method.max_importance=1"
     )
-    config.eval.batch_size, config.runtime.sync_batchnorm = 8, True
+    config.eval.batch_size = 8
     scenario, method, loader = (
         make_scenario(config),
         make_method(config),
@@ -89,7 +89,7 @@ def fisher_information(ranks, batch_size):
     )
     runtime, task = resolve_runtime(config, ranks, lambda: 0), scenario.tasks[0]
     method.grow(task)
-    runtime.place(method)
+    runtime.place(torch.nn.SyncBatchNorm.convert_sync_batchnorm(method))  # which must not wait here
     passes = Passes(config, method, scenario.train, loader, FeatureReader(loader, runtime, 8))
     with torch.no_grad():
         method.stages(task)[0].conclude(passes.task_data(task, Memory(config.memory, 0, scenario, 1)))

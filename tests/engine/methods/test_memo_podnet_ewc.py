@@ -2,6 +2,7 @@
 
 import math
 from copy import deepcopy
+from functools import partial
 
 import pytest
 import torch
@@ -176,6 +177,15 @@ def test_ewc_averages_capped_squared_gradients_and_anchors_the_next_task():
     method.grow(Task(3, 8, 10))
     torch.testing.assert_close(by_weight(method, method.anchor), weights)
     assert not by_weight(method, method.importance)[-2][8:].any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pair", ["memo cpns", "podnet none"])
+def test_branches_and_inner_maps_compile_and_run_in_bf16(tmp_path, monkeypatch, pair):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    choices = (f"{group}={name}" for group, name in zip(("method", "plugin"), pair.split(), strict=True))
+    used = train(tmp_path, *choices, "runtime.compile=true", "runtime.precision=bf16")["runtime"]
+    assert (used["compile"], used["given_up"]) == (True, {})
 
 
 @pytest.mark.slow

@@ -1,16 +1,21 @@
 """A method's passes over the data, its stages on exemplars, and its own choice of them, in whole runs."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from cpns.configs.errors import UserError
+from cpns.engine.evaluation.features import FeatureReader
+from cpns.engine.memory.exemplars import Memory
+from cpns.engine.methods.build import make_method
 from cpns.engine.methods.distilling import Icarl
-from cpns.engine.runs.data import make_scenario
-from cpns.engine.training import gradient
-from support import checkpoint_of, exemplars_of, tiny_config, train
+from cpns.engine.runs.data import make_loader, make_scenario
+from cpns.engine.runtime.choices import resolve_runtime
+from cpns.engine.training import gradient, passes
+from support import CPU, checkpoint_of, exemplars_of, tiny_config, train
 
 
 class Thorough(Icarl):
@@ -67,6 +72,20 @@ def test_stages_get_the_exemplars_or_a_balanced_set_that_the_method_chose(tmp_pa
     checkpoint = checkpoint_of(tmp_path)
     assert checkpoint["model"]["met"].tolist() == [[-1, -1], [12, 1], [12, 3]]
     assert "balanced" not in checkpoint["memory"]
+
+
+def test_a_plan_scales_a_few_batches_up_to_the_whole_pass(monkeypatch):
+    """On a clock that only a batch of the pass moves, by a second."""
+    config = tiny_config("method=ewc", "plugin=none")
+    scenario, method, batches = make_scenario(config), make_method(config), []
+    method.grow(task := scenario.tasks[0])
+    method.head.register_forward_hook(lambda *_: batches.append(1))
+    monkeypatch.setattr(passes, "time", SimpleNamespace(perf_counter=lambda: len(batches)))
+    loader, memory = make_loader("resident", config, CPU), Memory(config.memory, 0, scenario, 1)
+    read = FeatureReader(loader, resolve_runtime(config, CPU, lambda: 0), 8)
+    timed = passes.TimedPasses(config, method, scenario.train, loader, read)
+    seconds = timed.seconds(method.stages(task), task, memory)
+    assert (len(batches), seconds) == (3, pytest.approx(len(memory.new_ids(task)) / 16, abs=1))
 
 
 @pytest.mark.parametrize("choice", ["[0,1]", "[0,1,2,3,4,4]", "[0,1,2,3,4,-1]", "[0.0,1,2,3,4,5]"])

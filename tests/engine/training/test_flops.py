@@ -65,6 +65,17 @@ def test_the_count_is_what_pytorch_counts_in_a_whole_plain_run(tmp_path, picture
     assert counted == pytest.approx(counter.get_total_flops(), rel=tolerance)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("views", [0, 2])
+def test_a_frozen_trunk_is_counted_once(tmp_path, pictures, views):
+    settings = ("method=memo", "method.train_trunk=false", f"bank.views={views}", "train.min_steps=21")
+    config = tiny_config(*settings, *pictures, *PLAIN)
+    counted = sum(sum(task.parts.values()) for task in count_run(config, make_scenario(config)).values())
+    with FlopCounterMode(display=False) as counter:
+        train(tmp_path, *settings, *pictures, *PLAIN)
+    assert counted == pytest.approx(counter.get_total_flops(), rel=1e-9)
+
+
 def count_on_cifar100(arguments):
     config = load_config(f"+exp={arguments}".split())
     train_set, test_set = (
