@@ -25,6 +25,8 @@ from cpns.pipelines.index import ImageSet
 from cpns.pipelines.reading import decoding, thread_map
 
 _SIDE, _FREQUENCIES = 32, 12
+# A crop or a shake flips the signs of the higher frequencies first, so they count for less.
+_BIT_WEIGHTS = (1 + (np.hypot(*np.indices((_FREQUENCIES, _FREQUENCIES))).ravel() / 7) ** 4) ** -0.5
 
 # Photos that reach the first similarity are copies, whatever their labels and however long their chain. The
 # lower ones are sometimes reached by chance. They join photos of one class only, and only a few of those
@@ -70,7 +72,7 @@ def find_groups(hashes: Tensor, features: Tensor, labels: Tensor, digests: Tenso
         return torch.from_numpy(files)
     rows = rows[files[rows].argsort(kind="stable")]
     _, first_rows, classes = np.unique(labels.numpy()[rows], return_index=True, return_inverse=True)
-    signs = torch.from_numpy(np.unpackbits(hashes.numpy()[rows], axis=1)).float()
+    signs = torch.from_numpy(np.unpackbits(hashes.numpy()[rows], axis=1) * _BIT_WEIGHTS.astype(np.float32))
     signs, features = (
         _centred(part, torch.from_numpy(classes)) for part in (signs, l2_normalize(features[rows]))
     )
