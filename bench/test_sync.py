@@ -1,6 +1,7 @@
 """What `cpns sync` costs against training anew, and how the work beside the backbone grows with a folder."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -58,7 +59,9 @@ def test_sync_after_ten_changes_among_ten_thousand_photos(benchmark, tmp_path, m
         (data / f"class0005/{index}.jpg").rename(data / f"class0006/moved{index}.jpg")
         (data / f"class0007/{index}.jpg").unlink()
     arguments = ("sync", tmp_path / "run", "--data", data, "--out", tmp_path / "synced")
+    spent = sum(os.times()[2:4])
     seconds = benchmark.pedantic(seconds_of, arguments, rounds=1)
+    benchmark.extra_info["cpu_seconds"] = sum(os.times()[2:4]) - spent
     synced = json.loads((tmp_path / "synced/results.json").read_text())
     assert synced["chosen"] == first["chosen"] and synced["evidence"]["images"] == 10_001
     print(

@@ -21,7 +21,7 @@ def after_edit(aliases: Aliases, changes: Mapping[str, str | None]) -> Aliases:
 def classes_of_folders(folders: Sequence[str], aliases: Aliases) -> list[str | None]:
     """Return the class that each folder is learnt as, and log those that are not its own."""
     if renamed := [f"{folder} as {aliases[folder]}" for folder in folders if aliases.get(folder)]:
-        log.info("Learning %s, as `cpns edit` was told to.", name_list(renamed, 10))
+        log.info("Learning these folders as `cpns edit` named them: %s.", name_list(renamed, 10))
     if removed := [folder for folder in folders if aliases.get(folder, folder) is None]:
         log.info(
             "Leaving out %s, which `cpns edit` removed. `cpns add` brings a class back.",

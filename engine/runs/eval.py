@@ -32,6 +32,7 @@ from cpns.engine.runtime.ranks import Ranks, choose_device
 from cpns.engine.storage.checkpoint import Checkpoint, finished_tasks
 from cpns.engine.storage.fingerprint import read_fingerprint
 from cpns.engine.storage.names import CONFIG
+from cpns.engine.storage.results import evaluated_on
 from cpns.engine.storage.run_folder import RunFolder, finished_checkpoint
 from cpns.pipelines.datasets.image_folder import load_folder
 from cpns.pipelines.decode import UnreadableImages
@@ -52,7 +53,7 @@ def evaluate(
     config = _settings(run, checkpoint, settings, on_other_images=bool(data))
     if rule and rule not in (rules := checkpoint["history"][-1]["scores"]):
         raise UserError(f"This run has no rule {rule}. It has {', '.join(rules)}.")
-    about: dict[str, Any] = {"evaluated_on": _evaluated_on(checkpoint), "unknown": {}, "learnt": 0}
+    about: dict[str, Any] = {"evaluated_on": evaluated_on(checkpoint), "unknown": {}, "learnt": 0}
     with ExitStack() as stack:
         if checkpoint["features"] and not data:
             if given.keys() & {"data.root", "run.source"}:
@@ -94,14 +95,6 @@ def _settings(run: Path, checkpoint: Checkpoint, settings: Sequence[str], on_oth
             f"The run in {run} was trained with other code: {change}. Undo that edit to score it."
         )
     return config
-
-
-def _evaluated_on(checkpoint: Checkpoint) -> str:
-    if checkpoint["features"] and checkpoint["features"].get("cross_validated"):
-        return "cross-validation"
-    return checkpoint.get(
-        "evaluated_on", "validation" if checkpoint["config"]["data"]["validation"] else "test"
-    )
 
 
 def _logits(setup: Setup, checkpoint: Checkpoint, stack: ExitStack) -> tuple[dict[str, Tensor], Tensor]:

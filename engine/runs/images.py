@@ -75,7 +75,14 @@ def verify_images(
     `checkpoint` comes from the run in `fingerprint_in`, which is `folder` except under `run.start_from`.
     Return None, and write nothing, if the run is finished and has no fingerprint.
     """
-    match, stored = compare_images(fingerprint_in, scenario, scan, checkpoint)
+    try:
+        match, stored = compare_images(fingerprint_in, scenario, scan, checkpoint)
+    except UserError as error:
+        if checkpoint and checkpoint["features"]:
+            error.add_note(
+                "`cpns sync` makes a finished run match its folder, and reads only the new photos."
+            )
+        raise
     if fingerprint_in != folder:
         stored = None
     elif checkpoint and not stored and len(checkpoint["history"]) == len(scenario.tasks):

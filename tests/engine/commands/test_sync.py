@@ -231,13 +231,19 @@ def test_in_add_the_newest_label_wins(data, tmp_path, caplog):
     assert_as_trained_anew(tmp_path / "out", shutil.copytree(given, data, dirs_exist_ok=True))
 
 
-def test_a_few_more_photos_flag_no_class_and_every_message_is_true(tmp_path, capsys, caplog):
+def test_a_few_more_photos_flag_no_class_and_every_message_is_true(tmp_path, caplog):
     caplog.set_level(logging.INFO, "cpns")
     train_on(write_photos(tmp_path / "data", "ant bee cat", spread=150), tmp_path / "run", *HEADS["dual"])
     more = write_photos(write_photos(tmp_path / "more", "ant", range(50, 62), spread=150), "bee", [50])
+    for index in range(2):  # two wrong labels, which change a few answers
+        save(photo("cat", 60 + index, spread=0), more / f"ant/cat{index}.png")
     rows = api.add(tmp_path / "run", more, tmp_path / "out", *HERE)["by_class"]
-    assert any(row["after"] < row["before"] for row in rows) and not any(row["change"] for row in rows)
+    assert any(row["after"] != row["before"] for row in rows)
+    assert not any(row["change"] for row in rows)
     assert "no test image" not in caplog.text and "held out" not in caplog.text
+    with pytest.raises(api.UserError, match=r"(?s)ant: 9 new.*cpns sync") as refusal:
+        api.add(tmp_path / "run", write_photos(more, "ant", range(70, 79)), tmp_path / "out", *HERE)
+    assert "missing" not in str(refusal.value)
 
 
 def test_a_test_split_stays_unlearnt_and_scores_the_synced_run(run, data, tmp_path):

@@ -142,14 +142,18 @@ def test_two_ranks_learn_and_add_as_one_does(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("head", HEADS)
-def test_a_gpu_solves_and_adds_as_a_cpu_does(tmp_path, head):
+def test_a_gpu_solves_adds_and_syncs_as_a_cpu_does(tmp_path, head):
     first, second = (write_photos(tmp_path / names, names, spread=10) for names in ("ant bee", "cat"))
     for device in ("cpu", "cuda"):
         train_on(first, tmp_path / device, *HEADS[head], f"runtime.device={device}")
         api.add(tmp_path / device, second, tmp_path / f"{device}-more", f"runtime.device={device}")
-    torch.testing.assert_close(
-        *(behaviour(tmp_path / f"{d}-more") for d in ("cpu", "cuda")), atol=0.1, rtol=0
-    )
+    save(photo("ant", 0, spread=10).resize((30, 30)), write_photos(first, "cat", spread=10) / "bee/copy.png")
+    for device in ("cpu", "cuda"):
+        api.sync(tmp_path / device, first, tmp_path / f"{device}-synced", f"runtime.device={device}")
+    for step in ("more", "synced"):
+        torch.testing.assert_close(
+            *(behaviour(tmp_path / f"{d}-{step}") for d in ("cpu", "cuda")), atol=0.1, rtol=0
+        )
 
 
 def test_such_a_run_is_planned_and_reported(tmp_path, capsys):
