@@ -7,6 +7,6 @@ defaults:
 data: {image_size: 96, validation: 0.8}
 scenario: {increment: 5, max_tasks: 4}
 memory: {total: null, per_class: 20}
-model: {backbone: timm/vit_tiny_patch16_224.augreg_in21k}
+model: {backbone: timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k}
 augment: {crop: resized, interpolation: bicubic, min_area: 0.5, eval_crop: 1, brightness: 0}
 train: {batch_size: 16}
