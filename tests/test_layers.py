@@ -10,8 +10,9 @@ from support import ROOT
 LAYERS = [
     *("configs", "kernels", "pipelines", "engine", "engine.models", "engine.runtime", "engine.methods"),
     *("engine.plugins", "engine.memory", "engine.evaluation", "engine.storage", "engine.training"),
-    *("engine.closed_form", "engine.methods.closed_form", "engine.inference", "engine.runs"),
-    *("engine.analysis", "engine.api", "engine.commands", "engine.cli", "engine.train"),
+    *("engine.closed_form", "engine.methods.closed_form", "engine.methods.aper"),
+    *("engine.inference", "engine.runs", "engine.analysis", "engine.api", "engine.commands", "engine.cli"),
+    "engine.train",
 ]
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

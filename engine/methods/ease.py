@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cpns.configs.methods import EaseSettings
-from cpns.engine.closed_form.calibration import class_means
 from cpns.engine.methods.adapter_stage import adapter_stage, proxy_head
 from cpns.engine.methods.base import Method, Recipe, Stage, TaskData
 from cpns.engine.models.adapters import AdapterTrunk
@@ -80,8 +79,9 @@ class Ease(Method):
     def _measure_means(self, task: Task, data: TaskData) -> None:
         """Measure the new classes' means in every subspace, and estimate those of the old ones anew."""
         means = self.head.means
-        measured = class_means(data.new_features(*self.extractors), data.new_labels - task.num_old)
-        means[task.num_old :] = measured.unflatten(1, means.shape[1:])
+        features = data.new_features(*self.extractors).unflatten(1, means.shape[1:])
+        for label in range(task.num_old, task.num_seen):
+            means[label] = features[data.new_labels == label].mean(0)
         for own, later in combinations(self.tasks, 2):
             # The classes from the later task on have a measured mean in both subspaces.
             old, known = means[own.num_old : own.num_seen], means[later.num_old :]

@@ -220,7 +220,6 @@ def test_a_run_stores_the_vit_once_and_unchanged(run_of, method, plugin):
     assert results_of(folder)["finished"]
 
 
-@torch.no_grad()
 def test_aper_joins_the_pretrained_features_to_those_of_the_first_tasks_adapters(run_of):
     checkpoint, model = checkpoint_of(run_of("aper")), load(run_of("aper"))
     assert [task["steps"] for task in checkpoint["history"]] == [3, 0, 0]
