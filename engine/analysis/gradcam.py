@@ -18,6 +18,7 @@ from cpns.engine.analysis.names import short_names, shorten
 from cpns.engine.analysis.table import printable
 from cpns.engine.inference.trained import TrainedModel, load_model
 from cpns.engine.models.backbones import pool
+from cpns.engine.models.blocks import feature_maps
 from cpns.engine.models.heads import Classifier
 from cpns.pipelines.datasets.folders import find_images
 from cpns.pipelines.decode import decode, read_file
@@ -40,7 +41,7 @@ def explain(model: Classifier, image: Tensor, label: int | None, extractor: int 
     a class cancels what another holds for it.
     """
     with torch.no_grad():
-        maps = [each(image[None]) for each in model.extractors]  # each [1, width, h, w]
+        maps = list(feature_maps(model.extractors, image[None]))  # each [1, width, h, w]
     with torch.enable_grad():
         logits = model.read(torch.cat([pool(each.requires_grad_()) for each in maps], dim=1))[0]
         label = int(logits.argmax()) if label is None else label

@@ -215,7 +215,7 @@ def test_a_run_killed_in_a_stage_and_while_writing(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("method", "moment"), [("memo", "herding"), ("podnet", "balanced:2"), ("ewc", "train:6")]
+    ("method", "moment"), [("memo", "herding"), ("podnet", "balanced:2"), ("ewc", "train:5")]
 )
 def test_a_run_killed_around_a_pass_or_in_a_balanced_stage(tmp_path, method, moment):
     assert_kills_change_nothing(tmp_path, 1, [f"method={method}", "plugin=none"], [moment], seed=0)
