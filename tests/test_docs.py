@@ -33,13 +33,14 @@ def test_a_method_from_outside_the_package_trains_and_loads(tmp_path, monkeypatc
     assert min(logged(tmp_path / "run")["train/drift"]) > 0
 
 
-@pytest.mark.parametrize("command", COMMANDS[2:4], ids=["careful", "forked"])
-@pytest.mark.sampled(2)
+@pytest.mark.parametrize("command", COMMANDS[2:5], ids=["careful", "forked", "adapted"])
+@pytest.mark.sampled(3)
 def test_the_methods_with_passes_and_branches_keep_the_rules(tmp_path, monkeypatch, command):
     (tmp_path / "anchored.py").write_text(METHOD)
     (tmp_path / "careful.py").write_text(CAREFUL)
     monkeypatch.syspath_prepend(tmp_path)
-    assert cli.main([*shlex.split(command), "model.widths=[4,8]", "model.strides=[2,2]"]) == 0
+    smaller = () if "timm/" in command else ("model.widths=[4,8]", "model.strides=[2,2]")
+    assert cli.main([*shlex.split(command), *smaller]) == 0
 
 
 def test_a_plug_in_a_dataset_and_a_backbone_from_outside(tmp_path, monkeypatch):

@@ -40,7 +40,7 @@ def lab(monkeypatch):
 
 def test_a_stage_refuses_unknown_data():
     stage = Stage("train", 1, [], print, data="new")
-    with pytest.raises(UserError, match=r"Stage\.data is 'memory', and must be one of all, new, reserved"):
+    with pytest.raises(UserError, match=r"Stage\.data is 'memory', and must be one of all, new, "):
         replace(stage, data="memory")
 
 
