@@ -15,7 +15,7 @@ from cpns.pipelines.decode import holds_picture, is_hidden, is_image
 from cpns.pipelines.index import Dataset, ImageSet, PackedPaths, name_list
 from cpns.pipelines.reading import thread_map
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("cpns")
 
 _SYSTEM_FILES = frozenset({"thumbs.db", "desktop.ini", "icon\r"})
 

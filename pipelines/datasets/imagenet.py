@@ -20,7 +20,7 @@ from cpns.pipelines.datasets.imagenet_val import find_labels, label_flat_val
 from cpns.pipelines.datasets.tar_cache import list_archive
 from cpns.pipelines.index import Dataset, PackedPaths, name_list
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("cpns")
 
 # SHA-256 of the subset's sorted wnids, joined by spaces.
 IMAGENET100_DIGEST = "d6400990280ac00adcdd068a2b449379574c4a637b1d5c9621965f13bb2c62ad"

@@ -17,7 +17,7 @@ from cpns.pipelines.archives import Archive, ArchivePaths, archive_signature
 from cpns.pipelines.datasets.tar_scan import TarIndex, scan_archive
 from cpns.pipelines.locking import locked
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("cpns")
 _VERSION = 1
 
 

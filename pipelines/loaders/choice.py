@@ -12,7 +12,7 @@ from cpns.pipelines.decode import require_size
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loaders.base import Loader
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("cpns")
 
 
 def _why_dali_cannot_run() -> str | None:

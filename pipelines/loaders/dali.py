@@ -31,7 +31,7 @@ from cpns.pipelines.loaders.dali_samples import Feed, Sample, make_feed, read_sa
 from cpns.pipelines.reading import READERS
 from cpns.pipelines.sampler import Request
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("cpns")
 dali: Any = nvidia.dali  # its type stubs lack the constants and the backend's functions
 
 Reads = list[Future[list[Sample]]]
