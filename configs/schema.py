@@ -252,8 +252,8 @@ class RunSettings(Settings):
     loggers: list[str] = setting([], one_of("wandb", "mlflow"))  # beside TensorBoard
     profile_steps: int = setting(0, NOT_NEGATIVE)
     save_every: float = setting(120.0, NOT_NEGATIVE)
-    keep_images: bool | None = None  # null: none are written, and those that are there stay
-    held_out_per_class: int = setting(20, POSITIVE)
+    keep_images: bool | None = None  # null: only a run that holds pictures already
+    held_out_per_class: int | None = setting(None, POSITIVE)  # null: as before, or 5; of a benchmark, 20
 
     def unused(self) -> dict[str, str]:
         return {} if self.start_from else {"start_after": "run.start_from is not set"}

@@ -15,4 +15,4 @@ train:
   first: {epochs: 10, optimizer: adam, lr: 1e-3, decay: cosine_by_step, milestones: [], weight_decay: 1e-4}
   later: {epochs: 10, optimizer: adam, lr: 1e-3, decay: cosine_by_step, milestones: [], weight_decay: 1e-4}
 eval: {batch_size: 32}
-run: {keep_images: true, held_out_per_class: 5}  # so that `cpns add` needs none of the old photos
+run: {keep_images: true}  # so that `cpns add` needs none of the old photos

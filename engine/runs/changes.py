@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from cpns.configs.errors import UserError
+from cpns.configs.fields import flatten
 from cpns.configs.identity import with_real_paths
 from cpns.configs.machine_paths import without_paths
 from cpns.configs.schema import keys_where, learning_settings
@@ -55,8 +56,9 @@ def require_changeable(command: str, keys: Iterable[str]) -> None:
 
 def changed_settings(then: dict[str, Any], now: dict[str, Any]) -> Changes:
     """Compare two `Config`s, given as dicts, in the settings that decide what is learnt."""
+    flat_then, flat_now = flatten(then), flatten(now)  # with the neutral values, for messages
     then, now = learning_settings(then), learning_settings(now)
-    values = {key: (then.get(key), now.get(key)) for key in sorted(then.keys() | now.keys())}
+    values = {key: (flat_then.get(key), flat_now.get(key)) for key in sorted(then.keys() | now.keys())}
     real_then, real_now = with_real_paths(then), with_real_paths(now)
     return {
         key: (old, new)

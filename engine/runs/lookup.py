@@ -142,8 +142,9 @@ def _is_automatic(key: str, stored: Config, is_oldest: bool) -> bool:
 def _would_alter(folder: Path, stored: dict[str, Any], config: Config) -> bool:
     """Return whether the folder has a name of the user's, and this command would change what it holds."""
     wanted = flatten(asdict(config))
-    if wanted["run.keep_images"] is None:  # which neither writes nor deletes any
-        wanted["run.keep_images"] = stored["run.keep_images"]
+    for key in ("run.keep_images", "run.held_out_per_class"):
+        if wanted[key] is None:  # which leaves the pictures as they are
+            wanted[key] = stored[key]
     return not _is_named_for(folder, config) and any(stored[key] != wanted[key] for key in _OUTPUTS)
 
 

@@ -95,12 +95,13 @@ class RunRecord:
         return results
 
     def _archive_images(self, checkpoint: Checkpoint, newly_learnt: bool) -> None:
-        """Write `images.zip` on request. Unasked, one that is there stays as long as it fits the model."""
+        """Write `images.zip` on request. Unasked, one that is there stays, and follows the model."""
         config, scenario, path = self.setup.config, self.setup.scenario, self.folder.image_archive
         needs_images = not checkpoint["features"] and config.method.name != "joint"  # for `cpns add`
-        if not (config.run.keep_images and needs_images):
-            if newly_learnt or config.run.keep_images is not None:
-                path.unlink(missing_ok=True)
+        if config.run.keep_images is False or (newly_learnt and not needs_images):
+            path.unlink(missing_ok=True)
+            return
+        if not (needs_images and (config.run.keep_images or (newly_learnt and path.exists()))):
             return
         ids = images_for_add(checkpoint, scenario, config)
         # An intact archive stays if it has these images, or if these may not be the ones that were learnt.
@@ -115,9 +116,9 @@ def images_for_add(checkpoint: Checkpoint, scenario: Scenario, config: Config) -
     if checkpoint["memory"]:
         memory.load(checkpoint["memory"])
     # Evenly over each class, since neighbouring files are often near copies.
-    held_out = {}
+    held_out, most = {}, config.run.held_out_per_class or (5 if config.data.is_user_data else 20)
     for label, rows in scenario.test.rows_by_label().items():
-        count = min(config.run.held_out_per_class, len(rows))
+        count = min(most, len(rows))
         held_out[label] = rows[np.arange(count) * len(rows) // count]
     ids = {"exemplars": dict(enumerate(memory.exemplars)), "reserved": dict(enumerate(memory.reserved))}
     return ids | {"held_out": held_out}

@@ -64,7 +64,7 @@ def find_start(
         require_known_origin(folder.path, checkpoint, config)
         if not _has_started_from(checkpoint, start):
             raise _another_run(folder.path, "did not start from the same model")
-        _keep_names(config, ranks.on_main(lambda: folder.read_config_file() or checkpoint["config"]))
+        _keep_unset(config, ranks.on_main(lambda: folder.read_config_file() or checkpoint["config"]))
         return replace(start, kind="resumed", checkpoint=checkpoint)
     if config.run.start_from:
         source = ranks.on_main(partial(finished_checkpoint, config.run.start_from, config.run.start_after))
@@ -72,10 +72,11 @@ def find_start(
     return start
 
 
-def _keep_names(config: Config, stored: dict[str, Any]) -> None:
-    """Keep the names that an earlier command gave the run and its data, unless this one gives others."""
+def _keep_unset(config: Config, stored: dict[str, Any]) -> None:
+    """Keep the names and the number of test pictures that an earlier command gave, unless this one does."""
     config.run.name = config.run.name or stored["run"].get("name")
     config.data.name = config.data.name or stored["data"].get("name")
+    config.run.held_out_per_class = config.run.held_out_per_class or stored["run"].get("held_out_per_class")
 
 
 def was_added(checkpoint: Checkpoint) -> bool:

@@ -133,7 +133,7 @@ def test_a_named_way_to_read_images_is_not_taken_for_the_automatic_one(given):
 def test_a_folder_that_its_user_named_is_not_taken_by_a_command_that_would_change_its_files(output):
     mine = store("mine", *OWN, output)
     assert folder_of(*OWN, output) == mine
-    assert folder_of(*OWN) != mine
+    assert (folder_of(*OWN) == mine) == ("held_out" in output)  # that number is kept if it is left out
     shutil.rmtree("runs")
     mine = store("mine", *OWN)
     assert folder_of(*OWN, output) != mine

@@ -14,7 +14,7 @@ from cpns.configs.errors import UserError
 from cpns.configs.stored import restore_config
 from cpns.engine import api, load
 from cpns.engine.storage.run_folder import finished_checkpoint
-from folders import SMALL, command, files_of, write_classes
+from folders import SMALL, command, files_of, learn, write_classes
 from support import ON_CPU, ROOT, SMALLEST, TINY, assert_same_run, probe, results_of, train
 
 STORED = ROOT / "tests/fixtures/v4/tagfex-cpns"
@@ -169,3 +169,23 @@ def test_a_released_runs_pictures_are_deleted_only_on_request(tmp_path):
     assert (run / "images.zip").read_bytes() == (STORED / "images.zip").read_bytes()
     train(run, *SMALLEST, "run.keep_images=false")
     assert not (run / "images.zip").exists()
+
+
+def test_a_command_that_leaves_out_the_number_of_test_pictures_keeps_them_all(tmp_path):
+    data, run = write_classes(tmp_path / "data", count=40), tmp_path / "run"
+    assert learn(data, run, "scenario.max_tasks=1", "run.held_out_per_class=20") == 0  # as released
+    before = (run / "images.zip").read_bytes()
+    assert learn(data, run, "scenario.max_tasks=1") == 0
+    assert (run / "images.zip").read_bytes() == before
+    assert learn(data, run) == 0
+    assert results_of(run)["kept_images"] == 4 * (3 + 8)
+
+
+def test_a_run_that_holds_pictures_still_does_after_another_task(tmp_path):
+    run = shutil.copytree(STORED, tmp_path / "run")
+    assert train(run, *SMALLEST, "scenario.max_tasks=3")["kept_images"] == 6 * (1 + 2)
+
+
+def test_a_refusal_gives_the_value_that_a_released_run_needs(tmp_path):
+    with pytest.raises(UserError, match=r"eval_crop was 0\.875 and is 0\.5"):
+        train(shutil.copytree(STORED, tmp_path / "run"), *SMALLEST, "augment.eval_crop=0.5")
