@@ -119,11 +119,20 @@ def compare_images(
         _in_current_layout(scenario, stored, read_unreadable(folder)) if stored else (scan.records, set())
     )
     unreadable |= _keys_of(scenario, scan.faults)
+    unreadable |= _copied_for_training(known["test"], scan.records["train"], unreadable)
     is_our_split = scenario.evaluated_on in ("held-out", "validation")
     match = match_images(known, scan.records, len(counts), unreadable, is_our_split)
     if match.changes:
         _refuse(folder, [_describe(scenario, label, changes) for label, changes in match.changes.items()])
     return match, stored
+
+
+def _copied_for_training(test: FileRecords, train: FileRecords, unreadable: ImageKeys) -> ImageKeys:
+    """Return the test images that are no longer scored, since a copy has replaced a damaged training file."""
+    candidates = train[np.isin(train["key"], np.array([key for _, key in unreadable], np.uint64))]
+    copies = [content for label, key, _, content in candidates.tolist() if (label, key) in unreadable]
+    copied = test[np.isin(test["digest"], np.array(copies, np.uint64)) & (test["digest"] != 0)]
+    return {record[:2] for record in copied.tolist()}
 
 
 def _compare_with_checkpoint(

@@ -135,6 +135,18 @@ def test_following_the_advice_keeps_the_run_its_split_and_its_exemplars(
     assert learn(data, run, *settings) == (not removes)
 
 
+@pytest.mark.parametrize("original", ["train/ant/1.png", "test/ant/0.png", "test/bee/0.png"])
+def test_a_damaged_file_may_be_replaced_by_a_copy_of_another(tmp_path, original):
+    data, run = write_classes(tmp_path / "data/train").parent, tmp_path / "run"
+    write_classes(data / "test", count=3)
+    assert learn(data, run, "scenario.max_tasks=1") == 0
+    damaged = spoil(data / "train/ant/0.png")
+    assert learn(data, run) == 1
+    shutil.copy(data / original, damaged)
+    assert learn(data, run) == learn(data, run) == 0
+    assert len(kept(run, "held_out")) == 12 - original.startswith("test")
+
+
 def test_an_exemplar_that_was_removed_leaves_the_others_as_they_were(tmp_path):
     data, run = write_classes(tmp_path / "data"), tmp_path / "run"
     assert learn(data, run, "scenario.max_tasks=1") == 0
