@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 
@@ -9,12 +10,13 @@ from omegaconf import OmegaConf
 
 from cpns.configs.compose import load_config
 from cpns.configs.errors import UserError
-from cpns.configs.overrides import as_plain_text, split_overrides
-from cpns.configs.schema import Config, effective_config
+from cpns.configs.overrides import as_plain_text, is_bare_text, quoted, split_overrides
+from cpns.configs.schema import Config, effective_config, keys_where
 from cpns.configs.sweep import run_hydra
 from cpns.engine.commands.status import is_main, start_log, user_path
 from cpns.engine.commands.trust import add_trust_option
 from cpns.engine.runtime.launcher import read_placement
+from cpns.pipelines.datasets.choices import Ambiguous
 
 EXAMPLES = """examples:
   cpns train +exp=demo
@@ -58,11 +60,26 @@ def main(arguments: Sequence[str]) -> None:
         flags = ["--cfg", options.cfg] if options.cfg else ["--info", options.info]
         run_hydra(flags, overrides, options.config_dir, job)
     elif not options.multirun:
-        job(load_config(overrides, options.config_dir))
+        try:
+            job(load_config(overrides, options.config_dir))
+        except Ambiguous as error:
+            if read_placement().world_size == 1:  # a launcher's own arguments are not known here
+                error.commands = {setting: _command_with(setting, arguments) for setting in error.choices}
+            raise
     elif read_placement().world_size > 1:
         raise UserError("--multirun gives each run one process. Start it without torchrun or srun.")
     else:
         run_hydra(["--multirun"], overrides, options.config_dir, job)
+
+
+def _command_with(setting: str, arguments: Sequence[str]) -> str:
+    """Return this command with one text setting changed, quoted for Hydra and then for a shell."""
+    key, _, text = setting.partition("=")
+    value = as_plain_text(text)
+    others = [argument for argument in arguments if argument.lstrip("+").partition("=")[0] != key]
+    needs_quotes = key in keys_where(path=True) and not is_bare_text(key, value)
+    setting = f"{key}={quoted(value) if needs_quotes else value}"
+    return shlex.join(["cpns", "train", *others, setting])
 
 
 # These two import PyTorch only when they are called, so that the settings are checked without it.

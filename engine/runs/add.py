@@ -26,7 +26,7 @@ from cpns.engine.closed_form.comparison import compare_by_class
 from cpns.engine.closed_form.store import StoredFeatures
 from cpns.engine.memory.exemplars import StoredMemory
 from cpns.engine.runs.changes import READING, require_changeable
-from cpns.engine.runs.data import convert_for_model, make_scenario
+from cpns.engine.runs.data import convert_for_model, make_scenario, require_listed_files
 from cpns.engine.runs.images import compare_images, restore_split
 from cpns.engine.runs.learnt import learnt_digests, were_given
 from cpns.engine.runs.record import images_for_add
@@ -133,6 +133,8 @@ def extend_scenario(
     source_folder.require_finished()
     resuming = RunFolder(str(config.run.dir)).has_checkpoints()
     dataset = load_folder(root, min_classes=1, resuming=resuming, settings=config.data)
+    if not resuming:
+        require_listed_files(dataset, root)
     known, classes = set(map(nfc, source["classes"])), dataset.class_names
     if features := source["features"]:
         classes, aliases = classes_to_add(classes, features["aliases"])

@@ -36,15 +36,21 @@ def make_scenario(config: Config, ranks: Ranks | None = None, is_new: bool = Fal
     if data._target_:
         load = partial(load_custom, root.absolute(), data._target_, data.options, data.layout == "legacy")
     dataset = load_on_ranks(load, root, ranks)
-    if is_new and dataset.missing:  # a run that has begun may have lost files that it could not read
-        raise UserError(
-            f"{root} lists {len(dataset.missing):,} images that it lacks: {name_list(dataset.missing)}. "
-            "Unpack the dataset again, or take them out of its lists."
-        )
+    if is_new:  # a run that has begun may have lost files that it could not read
+        require_listed_files(dataset, root)
     is_partial = _is_partial_benchmark(data.dataset, dataset, root, is_new)
     order = class_order(dataset.class_names, split.order, split.order_seed, split.classes)
     tasks = split_into_tasks(len(order), split.base, split.increment)[: split.max_tasks]
     return replace(build_scenario(dataset, order, tasks, data.validation), partial_benchmark=is_partial)
+
+
+def require_listed_files(dataset: Dataset, root: Path) -> None:
+    """Refuse a public dataset that lacks some of the images in its own lists."""
+    if dataset.missing:
+        raise UserError(
+            f"{root} lists {len(dataset.missing):,} images that it lacks: {name_list(dataset.missing)}. "
+            "Unpack the dataset again, or take them out of its lists."
+        )
 
 
 def convert_for_model(scenario: Scenario, config: Config, any_size: bool = False) -> Scenario:

@@ -25,6 +25,7 @@ from cpns.engine.inference.trained import rebuild_method
 from cpns.engine.methods.build import regrow
 from cpns.engine.runs.add import scenario_of_run
 from cpns.engine.runs.changes import READING, changed_settings, describe_changes, require_changeable
+from cpns.engine.runs.data import require_listed_files
 from cpns.engine.runs.learnt import were_learnt
 from cpns.engine.runs.setup import Setup, set_up
 from cpns.engine.runs.start import Start, changed_code
@@ -136,6 +137,7 @@ def _given_images(
 ) -> tuple[Scenario, dict[str, Any]]:
     """Return a scenario of the images in `data`, and how many were left out as unknown or as learnt."""
     dataset = load_folder(data.absolute(), min_classes=1, hold_out=False, settings=config.data)
+    require_listed_files(dataset, data)
     known = checkpoint["classes"]
     label_of = {nfc(name): label for label, name in enumerate(known)}
     labels = np.array([label_of.get(name, -1) for name in dataset.class_names])[dataset.test.labels]

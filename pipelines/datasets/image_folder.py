@@ -5,22 +5,24 @@ Where one reading fits, it is used. Where several fit, the error gives the setti
 
 import logging
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from cpns.configs.datasets import LIST_SUFFIXES
 from cpns.configs.errors import UserError
 from cpns.configs.schema import DataSettings
 from cpns.pipelines.datasets.choices import Ambiguous
 from cpns.pipelines.datasets.class_tree import ClassTree, find_class_tree
-from cpns.pipelines.datasets.columns import same_grouping
+from cpns.pipelines.datasets.columns import label_column, same_grouping
 from cpns.pipelines.datasets.entries import Entry, make_dataset, scored_split
 from cpns.pipelines.datasets.folders import class_folders
 from cpns.pipelines.datasets.layout import wrappers
 from cpns.pipelines.datasets.lists import TableReader, find_tables, table_split
 from cpns.pipelines.datasets.names import TEST_NAMES, require_distinct, split_word
 from cpns.pipelines.datasets.public import public_reader
+from cpns.pipelines.decode import is_image
 from cpns.pipelines.index import Dataset, name_list
 
 log = logging.getLogger("cpns")
@@ -70,8 +72,9 @@ def _load_directory(
     layout, root, inner = reader.settings.layout, folders[0], folders[-1]
     searched = (folder for folder in folders if layout == "auto" and not public_reader(folder))
     for folder in searched:
-        if tables := [file for file in find_tables(folder) if _may_have_labels(file, reader)]:
-            return _load_with_tables(tables, inner, reader, hold_out)
+        tables = [file for file in find_tables(folder) if _may_have_labels(file, reader)]
+        if tables and (dataset := _load_with_tables(tables, inner, reader, hold_out)):
+            return dataset
     read = public_reader(inner)
     if reader.is_legacy and (listed := root / "train.txt").is_file():
         with suppress(UserError):  # class folders came first
@@ -86,20 +89,26 @@ def _load_directory(
     return find_class_tree(inner, layout, skip_empty).load(hold_out)
 
 
-def _load_with_tables(tables: list[Path], folder: Path, reader: TableReader, hold_out: bool) -> Dataset:
-    """Load a folder that has tables of labels, and perhaps class folders too."""
+def _load_with_tables(
+    tables: list[Path], folder: Path, reader: TableReader, hold_out: bool
+) -> Dataset | None:
+    """Load a folder that has tables, and perhaps class folders too. Return None if only those count."""
     tree, in_folders = None, list[Entry]()
     with suppress(UserError):  # then the tables are the only reading
         found = find_class_tree(folder, "auto")
         if len({portion.label for portion in found.portions}) > 1:
             tree, in_folders = found, found.entries()
+    if tree and not any(_adds_to_folders(file, reader, in_folders) for file in tables):
+        return None
     try:
         entries = _read_tables(tables, reader, in_folders)
     except UserError as error:
-        if tree:
+        if tree and isinstance(error, Ambiguous):
+            error.choices["data.layout=folders"] = f"the classes are {_labels(in_folders)}"
+        elif tree:
             error.add_note(f"For the classes {_labels(in_folders)} instead, set data.layout=folders.")
         raise
-    if tree and _prefers_folders(tree, in_folders, entries):
+    if tree and _prefers_folders(tree, in_folders, entries, reader.settings):
         return tree.load(hold_out)
     log.info("Using the labels in %s.", name_list(list(map(str, dict.fromkeys(e.source for e in entries)))))
     return make_dataset(entries, hold_out, legacy=False)
@@ -110,13 +119,47 @@ def _may_have_labels(file: Path, reader: TableReader) -> bool:
     try:
         table = reader.table(file)
     except UserError:  # the fault is reported when it is read, unless this is just some other text
-        is_named_as_list = bool(split_word(file.stem)) or file.stem.lower() in ("labels", "list")
-        return is_named_as_list or file.suffix.lower() not in (".txt", ".json")
+        return _is_named_as_list(file) or file.suffix.lower() not in (".txt", ".json")
     if not (table and table.files and table.columns):
         return False
     # A list of the classes can look like one of numbered images, but repeats no value.
     repeats = any(len(set(cells)) < len(cells) for cells in table.columns.values())
     return repeats or table_split(file) in TEST_NAMES
+
+
+def _is_named_as_list(file: Path) -> bool:
+    return bool(split_word(file.stem)) or file.stem.lower() in ("labels", "list")
+
+
+def _adds_to_folders(file: Path, reader: TableReader, in_folders: list[Entry]) -> bool:
+    """Return whether a table may give the images in class folders other labels, or a split."""
+    try:
+        table = reader.table(file)
+    except UserError:
+        return _mentions_images(file, in_folders)
+    assert table is not None
+    if split_word(file.stem) and not scored_split(in_folders):
+        return True
+    try:
+        labels = table.columns[str(label_column(table, reader.settings))]
+    except UserError:
+        return True
+    folders = [PurePosixPath(path).parent.name for path in table.files]
+    if labels == folders and {entry.label for entry in in_folders}.issuperset(labels):  # files may be gone
+        return any(table.splits) and not scored_split(in_folders)
+    sample = table.files[:100]
+    is_of_these_images = table.finder.count_written(sample) or table.finder.count_found(sample)[0]
+    return _is_named_as_list(file) or bool(is_of_these_images and len(set(labels)) > 1)
+
+
+def _mentions_images(file: Path, images: list[Entry]) -> bool:
+    """Return whether a file that is no readable table has images' names, or mostly lines with their ids."""
+    with file.open("rb") as content:
+        text = content.read(100_000).replace(b"\0", b"").decode(errors="replace")  # NULs are UTF-16's
+    ids = {Path(entry.path).stem for entry in images}
+    lines = [re.split(r"""[\s,;|/\\"']+""", line) for line in text.splitlines()]
+    with_id = sum(not ids.isdisjoint(line) for line in lines)
+    return any(is_image(word) for line in lines for word in line) or 2 * with_id > len(lines)
 
 
 def _read_tables(tables: list[Path], reader: TableReader, in_folders: list[Entry]) -> list[Entry]:
@@ -151,12 +194,16 @@ def _read_tables(tables: list[Path], reader: TableReader, in_folders: list[Entry
     return readings[training[0]]
 
 
-def _prefers_folders(tree: ClassTree, in_folders: list[Entry], listed: list[Entry]) -> bool:
+def _prefers_folders(
+    tree: ClassTree, in_folders: list[Entry], listed: list[Entry], settings: DataSettings
+) -> bool:
     """Choose between class folders and a table. If they group the images alike, take what says more."""
     folder_of = {entry.path: entry.label for entry in in_folders}
     shared = [(folder_of[path], e.label) for e in listed if (path := os.path.normpath(e.path)) in folder_of]
     by_folder, by_table = [pair[0] for pair in shared], [pair[1] for pair in shared]
     if not (shared and same_grouping(by_folder, by_table)):
+        if settings.label_column or settings.file_column or settings.image_folder:  # they choose the table
+            return False
         table = next(entry.source for entry in listed if entry.line)
         raise Ambiguous(
             f"The folders in {tree.root} and the table {table} give the images different classes.",

@@ -22,6 +22,7 @@ from cpns.pipelines.datasets.names import (
     TRAIN_NAMES,
     are_numbered,
     are_portions,
+    is_dated_or_from_a_camera,
     is_generic,
     is_unlabelled,
     split_of,
@@ -212,7 +213,10 @@ def _levels_below(root: Path, folders: list[str]) -> tuple[Level, Level]:
 
 def _recurs(level: Level) -> bool:
     """Return whether the same names recur below most folders, as classes do below sites."""
-    names = [{path.name.casefold() for path in paths} for paths in level.values()]
+    names = [
+        {path.name.casefold() for path in paths if not is_dated_or_from_a_camera(path.name)}
+        for paths in level.values()
+    ]
     uses = Counter(name for own in names for name in own)
     if len(uses) < 2 or all(map(is_generic, uses)) or are_numbered(uses, RECORDINGS):
         return False

@@ -39,6 +39,7 @@ log = logging.getLogger("cpns")
 _MOST_TABLES = 50  # in a folder. More are a caption or a box for each image
 _CONTROL = re.compile("[\x00-\x1f]")
 _NO_TABLES = {"submission", "submissions", "predictions", "readme", "license", "licence"}
+_NO_TABLES |= {"log", "history", "metrics"}  # whose epochs would match numbered images
 
 
 def table_split(file: Path) -> str:

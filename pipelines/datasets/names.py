@@ -19,8 +19,9 @@ ANNOTATION_FOLDERS = (
     *("segmentations", "thumbnails"),
 )
 _UNLABELLED = {"unlabeled", "unlabelled", "unknown", "pred", "predict", "prediction", "predictions", "extra"}
-_FILLERS = {"set", "data", "dataset", "image", "files", "list", "split", "stg", "v", "public", "private"}
-_FILLERS |= {"photos", "pictures", "new", "final", *IMAGE_FOLDERS, *ANNOTATION_FOLDERS}
+_QUALIFIERS = {"public", "private", "new", "final"}  # of a split. On their own they are classes
+_FILLERS = {"set", "data", "dataset", "image", "files", "list", "split", "stg", "v", "photos", "pictures"}
+_FILLERS |= {*_QUALIFIERS, *IMAGE_FOLDERS, *ANNOTATION_FOLDERS}
 _GLUED = re.compile(rf"(?<![a-z])({'|'.join(SPLIT_OF)})(sets?|data|images|labels|list)(?![a-z])")
 
 # Words that, with a number or a letter, name a portion of a dataset: `fold_1`, `site_A`.
@@ -65,7 +66,13 @@ def are_numbered(names: Collection[str], kinds: str) -> bool:
 
 def is_generic(name: str) -> bool:
     """Return whether a name says only that a folder holds images, annotations or a split."""
-    return not subject(name) and any(word.isalpha() and word[1:] for word in words(name))
+    nouns = (word for word in words(name) if word.isalpha() and word[1:] and word not in _QUALIFIERS)
+    return not subject(name) and any(nouns)
+
+
+def is_dated_or_from_a_camera(name: str) -> bool:
+    """Return whether a name is a day's, or one that a camera gives its folders, such as `100CANON`."""
+    return bool(re.fullmatch(r"(19|20)\d\d([-_.]?\d\d){2}(\D.*)?|[1-9]\d\d[A-Z_]{5}", name))
 
 
 def are_portions(folders: Collection[str]) -> bool:

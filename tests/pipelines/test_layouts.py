@@ -1,12 +1,16 @@
 """Folders as people have them are understood, or the message names the cause."""
 
+import csv
 import logging
 import shlex
+import subprocess
 
 import pytest
 
+from cpns.configs.compose import load_config
+from cpns.engine.runs.data import make_scenario
 from cpns.engine.storage.run_folder import RunFolder
-from folders import CLASSES, command, files_of, learn, noise, save, write_classes
+from folders import CLASSES, SMALL, command, files_of, learn, noise, save, write_classes
 from support import ON_CPU, SMALLEST, TINY, checkpoint_of, results_of, train, write_class_folders
 
 
@@ -53,7 +57,8 @@ def test_classes_that_only_sound_like_splits_stay_classes(tmp_path):
     assert results_of(tmp_path / "run")["classes"] == ["test tube", "train station"]
 
 
-def test_each_setting_that_a_refusal_prints_trains_its_reading(tmp_path, capsys):
+def test_each_setting_that_a_refusal_prints_trains_its_reading(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     data = tmp_path / "my data"
     for site in ("Boston", "Paris"):
         write_classes(data / site, CLASSES[:2], count=3)
@@ -62,11 +67,11 @@ def test_each_setting_that_a_refusal_prints_trains_its_reading(tmp_path, capsys)
     )
 
     def classes_of_choices(name):
-        assert learn(data, tmp_path / "refused") == 1
-        lines = [line for line in capsys.readouterr().err.splitlines() if line.startswith("  ")]
+        assert command("train", *SMALL, f"data.root={data}", "scenario.increment=3") == 1
+        lines = [line for line in capsys.readouterr().err.splitlines() if line.startswith("    cpns ")]
         runs = [tmp_path / f"{name}{number}" for number in range(len(lines))]
         for run, line in zip(runs, lines, strict=True):
-            assert learn(data, run, "scenario.increment=3", *shlex.split(line, comments=True)) == 0
+            assert command(*shlex.split(line)[1:], f"run.dir={run}") == 0
         return [results_of(run)["classes"] for run in runs]
 
     assert classes_of_choices("folders") == [["ant", "bee"], ["Boston", "Paris"]]
@@ -153,6 +158,41 @@ def test_a_public_dataset_with_listed_files_missing_is_refused(tmp_path, capsys)
     (tmp_path / "data/images/bee/1.jpg").unlink()
     assert learn(tmp_path / "data", tmp_path / "run") == 1
     assert "bee/1.jpg" in capsys.readouterr().err
+
+
+def test_add_and_eval_refuse_a_public_dataset_with_listed_files_missing(tmp_path, capsys):
+    assert learn(write_classes(tmp_path / "own", ["bee", "elk"]), tmp_path / "known") == 0
+    assert learn(write_classes(tmp_path / "other", ["elk", "fox"]), tmp_path / "run") == 0
+    food(data := tmp_path / "data")
+    (data / "images/bee/1.jpg").unlink()
+    assert command("eval", tmp_path / "known", data) == 1
+    assert command("add", tmp_path / "run", "--data", data, "--out", tmp_path / "more", *ON_CPU) == 1
+    assert capsys.readouterr().err.count("lists 1 images that it lacks") == 2
+
+
+def test_each_reading_is_printed_as_a_command_that_a_shell_passes_on_unchanged(tmp_path, capsys):
+    columns = ["it's $(date) `id`", "${seed}", '"6', "null"]
+    images = sorted((data := write_classes(tmp_path / "my photos", ["ant", "bee"])).glob("*/*"))
+    with (data / "l.csv").open("w", newline="") as file:
+        rows = [
+            [path.relative_to(data), *(f"{column}-{row // (column + 1) % 2}" for column in range(4))]
+            for row, path in enumerate(images)
+        ]
+        csv.writer(file).writerows([["file", *columns], *rows])
+    assert learn(data, tmp_path / "run") == 1
+    printed = [line for line in capsys.readouterr().err.splitlines() if line.lstrip().startswith("cpns ")]
+    found = []
+    for line in printed:
+        shell = subprocess.run(["sh", "-c", f"printf '%s\\n' {line}"], capture_output=True, text=True)
+        _, name, *settings = shell.stdout.splitlines()
+        found.append((name, make_scenario(load_config(settings)).class_names))
+    assert found == [*(("train", [f"{n}-0", f"{n}-1"]) for n in range(4)), ("train", ["ant", "bee"])]
+
+
+def test_a_warning_of_the_listing_is_stored(tmp_path):
+    (write_classes(tmp_path / "data") / "ant/film.mov").touch()
+    assert learn(tmp_path / "data", tmp_path / "run", "scenario.max_tasks=1") == 0
+    assert "Skipped 1 files in data" in " ".join(results_of(tmp_path / "run")["warnings"])
 
 
 @pytest.mark.parametrize("test", ["test/eel/0.png", "train/notes/0.txt"])

@@ -60,8 +60,8 @@ def readings(root):
     with pytest.raises(UserError) as refusal:
         load_folder(root)
     found = {}
-    for line in str(refusal.value).splitlines()[2:]:
-        (setting,) = shlex.split(line, comments=True)
+    for line in str(refusal.value).splitlines()[3::2]:
+        (setting,) = shlex.split(line)
         key, value = setting.removeprefix("data.").split("=", 1)
         is_root = key == "root"
         found[Path(value).name] = read(Path(value)) if is_root else read(root, **{key: value})
@@ -258,7 +258,10 @@ def test_a_list_beside_parts_gives_the_labels(tmp_path):
 
 @pytest.mark.parametrize(
     "pattern",
-    ["fold{p}/{c}", "Fold_{p}/images/{c}", "{c}/batch{p}", "{c}/images", "{c}/clip_{c}{p}", "{c}/site_{p}"],
+    [
+        *("fold{p}/{c}", "Fold_{p}/images/{c}", "{c}/batch{p}", "{c}/images", "{c}/clip_{c}{p}"),
+        *("{c}/site_{p}", "{c}/2024-05-1{p}", "{c}/2024051{p}", "{c}/10{p}APPLE"),
+    ],
 )
 def test_folds_and_recordings_are_no_classes(tmp_path, pattern):
     for number, name, _ in ROWS:
@@ -272,6 +275,44 @@ def test_masks_and_other_text_files_are_not_learnt(tmp_path):
     put(tmp_path, "classes.txt", "0 ant\n1 bee\n2 cat")
     put(tmp_path, "notes.txt", "Taken in May, by hand.\nSee 1.jpg first")
     assert read(tmp_path) == unsplit(ROWS)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("prices.csv", "item,price\ncafé,3".encode("cp1252")),
+        ("prices.csv", "item,price\ntea,3".encode("utf-16")),
+        ("sizes.csv", b'item,size\n"big" box,3'),
+        ("events.jsonl", b'{"a": 1}\n{"a":'),
+        ("labels.json", b'["ant", "bee", "cat"]'),
+        ("removed.csv", b"file,reason\n90.jpg,blurry\n91.jpg,dark\n92.jpg,dark"),
+        ("sources.csv", b"url,query\nhttp://host/a.jpg,ants\nhttp://host/b.jpg,ants"),
+        ("retake.txt", b"ant/0.jpg blurry\nbee/6.jpg blurry"),
+        ("training_log.csv", b"epoch,lr\n1,3\n2,3\n3,1\n4,1"),
+        ("labels.csv", b"file,label\nant/0.jpg,ant\nant/deleted.jpg,ant\nbee/6.jpg,bee"),
+    ],
+)
+def test_class_folders_are_read_beside_a_file_that_gives_no_other_labels(tmp_path, name, content):
+    place(tmp_path, ROWS, "{c}/{n}.jpg")
+    (tmp_path / name).write_bytes(content)
+    assert read(tmp_path) == unsplit(ROWS)
+
+
+@pytest.mark.parametrize("suffix", ["", ".jpg"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_a_table_of_the_images_is_not_passed_over_for_being_unreadable(tmp_path, suffix, encoding):
+    for number, _, _ in ROWS:
+        put(tmp_path, f"{['Oslo', 'Rome'][number % 2]}/{number}.jpg", number)
+    text = csv_text([("id", "espèce"), *((f"{number}{suffix}", name) for number, name, _ in ROWS)])
+    (tmp_path / "survey.csv").write_bytes(text.encode(encoding))
+    with pytest.raises(UserError, match=r"survey\.csv is not UTF-8"):
+        load_folder(tmp_path)
+
+
+def test_a_table_whose_labels_are_the_subfolders_of_class_folders(tmp_path):
+    paths = place(tmp_path, ROWS, "all_{c}/{c}_{s}ed/{n}.jpg")
+    put(tmp_path, "l.csv", csv_text([("file", "label"), *((p, Path(p).parent.name) for p, _, _ in paths)]))
+    assert readings(tmp_path)["l.csv"] == [(n, f"{c}_{s}ed", "") for n, c, s in ROWS]
 
 
 def test_a_column_of_splits_or_folds_is_never_the_labels(tmp_path):
@@ -323,6 +364,7 @@ def test_splits_in_the_names_of_class_folders(tmp_path):
         ("A", "a"),
         ("known", "unknown"),
         ("subject 1", "subject 2"),
+        ("public", "private"),
     ],
 )
 def test_real_classes_may_sound_like_splits(tmp_path, names):
@@ -390,7 +432,7 @@ def test_a_table_that_contradicts_the_folders_or_another_table(tmp_path):
     put(tmp_path, "a.csv", csv_text([("path", "label"), *((paths[n], c) for n, c, _ in other)]))
     assert readings(tmp_path) == {"a.csv": other, "folders": unsplit(ROWS)}
     put(tmp_path, "b.csv", csv_text([("path", "label"), *((paths[n], c) for n, c, _ in ROWS)]))
-    assert readings(tmp_path) == {"a.csv": other, "b.csv": unsplit(ROWS)}
+    assert readings(tmp_path) == {"a.csv": other, "b.csv": unsplit(ROWS), "folders": unsplit(ROWS)}
 
 
 @pytest.mark.parametrize(
