@@ -162,7 +162,7 @@ def test_names_are_swapped_and_may_hold_any_text(three, tmp_path, capsys):
     assert torch.equal(behaviour(tmp_path / "1")["bee"], behaviour(three)["ant"])
     assert command("edit", tmp_path / "1", "--rename", "${a}=b=c=d", "--out", tmp_path / "2") == 0
     assert results_of(tmp_path / "2")["classes"] == ["bee", "ant", "c=d"]
-    assert command("resume", tmp_path / "2") == 1 and "`cpns edit` made" in capsys.readouterr().err
+    assert command("resume", tmp_path / "2") == 1 and "`cpns edit` or" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["tagfex-cpns", "icarl-none"])
