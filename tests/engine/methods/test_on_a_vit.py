@@ -2,6 +2,7 @@
 
 import math
 from copy import deepcopy
+from functools import partial
 from itertools import product
 
 import pytest
@@ -276,6 +277,15 @@ def test_two_ranks_learn_what_one_does(tmp_path, method, plugin):
     with torch.no_grad():
         one, two = (load(tmp_path / name)(IMAGES.float()).softmax(1) for name in ("one", "two"))
     torch.testing.assert_close(two, one, atol=2e-3, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["l2p", "coda_prompt", "der_adapter"])
+def test_prompts_and_adapters_compile_and_run_in_bf16(tmp_path, monkeypatch, method):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    fast = ("runtime.compile=true", "runtime.precision=bf16", "scenario.max_tasks=2")
+    used = train(tmp_path, *choose(method), *fast)["runtime"]
+    assert (used["compile"], used["given_up"]) == (True, {})
 
 
 @pytest.mark.gpu
