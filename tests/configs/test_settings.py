@@ -199,7 +199,7 @@ def test_a_class_from_outside_can_nest_its_settings(monkeypatch):
     [
         ("cifar100_der seed=4 runtime=plain", "cifar100_der split=10-10"),
         ("imagenet1k_der method=lucir split=500-20", "imagenet1k_lucir split=500-20"),
-        ("cifar100_simplecil", "cifar100_simplecil"),
+        ("cifar100_simplecil", "cifar100_simplecil split=5-5"),
         ("cifar100_der train.later.lr=0.2", None),
         ("imagenet100_der scenario.base=50", None),  # the published split has another stem
         ("demo", None),
