@@ -36,6 +36,11 @@ def near_copy_groups(store: FeatureStore) -> torch.Tensor:
 def fit_head(method: Method, store: FeatureStore, device: torch.device | str = "cpu") -> dict[str, float]:
     """Solve and calibrate the head of a store whose groups are known. Return what it chose, such as λ."""
     state, groups = store.state(), store.groups()
+    if state["cross_validated"] and not method.can_cross_validate():
+        raise UserError(
+            f"The model cannot be scored, because it has no test image, and {type(method).__name__} trains "
+            "its backbone on the others."
+        )
     learnt, tested = store.rows(held_out=False), store.rows(held_out=True)
     # Near copies count once, and those of a learnt photo would make the model too sure.
     tested = tested[representatives(state["labels"][tested], groups[tested])]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from cpns.configs.errors import UserError
 from cpns.engine.closed_form.aliases import Aliases, classes_of_folders
-from cpns.engine.closed_form.listing import Listing
+from cpns.engine.closed_form.listing import EARLIER_FOLDER, Listing
 from cpns.engine.storage.checkpoint import StoredFeatures
 from cpns.pipelines.index import nfc, rows_by_label
 
@@ -33,12 +33,7 @@ def match_classes(
         counts = np.bincount(stored["labels"].numpy()[rows[members][rows[members] >= 0]], minlength=1)
         if 2 * counts.max() > len(members):
             came_from[folders[label]] = old[counts.argmax()]
-    # An alias has done its work once its folder is gone, or holds the class that now has that name.
-    aliases = {
-        folder: name
-        for folder, name in stored["aliases"].items()
-        if folder in folders and came_from.get(folder) != folder
-    }
+    aliases = _aliases_that_apply(stored["aliases"], folders, came_from)
     targets = classes_of_folders(folders, aliases)
     present = dict.fromkeys(filter(None, targets))
     heirs = {name: name for name in old if name in present}
@@ -55,6 +50,19 @@ def match_classes(
     return ClassMatch(names, of_folders, [label_of[heirs.get(name)] for name in old], aliases)
 
 
+def _aliases_that_apply(aliases: Aliases, folders: list[str], came_from: dict[str, str]) -> Aliases:
+    """Drop the aliases whose change has now been made on disk too. `came_from` has a folder's old class."""
+    unaliased = [folder for folder in folders if folder not in aliases]
+    with_own_folder = {*unaliased, *(came_from.get(folder) for folder in unaliased)}
+
+    def applies(folder: str, name: str | None) -> bool:
+        if folder in folders:  # unless it holds the class that now has its name, as after a swap
+            return came_from.get(folder) != folder
+        return name is not None and name not in with_own_folder  # it may only be empty for now
+
+    return {folder: name for folder, name in aliases.items() if applies(folder, name)}
+
+
 def photo_changes(
     listing: Listing, match: ClassMatch, classes: list[str], stored: StoredFeatures
 ) -> dict[str, Any]:
@@ -66,7 +74,8 @@ def photo_changes(
     now = list(zip(listing.labels.tolist(), listing.digests.tolist(), strict=True))
     same = set(then).intersection(now)
     left = {row for row, key in enumerate(then) if key not in same}
-    by_content, by_path = {then[row][1]: row for row in left}, {old_paths[row]: row for row in left}
+    by_content = {then[row][1]: row for row in left}
+    by_path = {old_paths[row].removeprefix(EARLIER_FOLDER): row for row in left}
     arrived = [(key, path) for key, path in zip(now, listing.paths.tolist(), strict=True) if key not in same]
     found: dict[str, list[Any]] = {"new": [], "changed": [], "moved": []}
     # Known content first: a new photo may have taken the name of one that has moved.

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Generator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -34,8 +35,11 @@ class ClosedFormLearner(Learner):
     def __init__(self, context: TrainContext, state: TrainState | None) -> None:
         super().__init__(context, state)
         self.store = FeatureStore(state["features"] if state else None)
+        scenario = context.scenario
+        if not context.method.can_cross_validate():  # the fifth that its stages never see stays held out
+            scenario = replace(scenario, has_test_split=True)
         self._pending = context.runtime.ranks.on_main(
-            lambda: find_pending(context.scenario, self.store.state(), context.config.data)
+            lambda: find_pending(scenario, self.store.state(), context.config.data)
         )
         self.store.update(cross_validated=self._pending.cross_validated)
         self._unread, self._outdated = self._pending.images, self._pending.outdated

@@ -21,6 +21,7 @@ from cpns.pipelines.reading import thread_map
 from cpns.pipelines.scenario import Scenario
 
 log = logging.getLogger("cpns")
+EARLIER_FOLDER = ".../"  # begins the stored path of a photo that came in another folder than `data.root`
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,13 @@ def relative_path(path: str, folder: str) -> str:
     """Return a path as it is stored. One far outside the folder would show the machine's, so it is cut."""
     relative = os.path.relpath(path, folder).replace(os.sep, "/")
     return os.path.basename(path) if relative.startswith("../../") else relative
+
+
+def paths_after_add(paths: list[str], old_root: str | None, new_root: str | os.PathLike[str]) -> list[str]:
+    """Mark the stored paths as those of an earlier folder, since the new one may use the same names."""
+    if old_root and os.path.realpath(folder_of(old_root)) == os.path.realpath(folder_of(new_root)):
+        return paths
+    return [path and EARLIER_FOLDER + path.removeprefix(EARLIER_FOLDER) for path in paths]
 
 
 def _digests(images: ImageSet) -> list[int]:

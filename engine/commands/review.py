@@ -58,6 +58,10 @@ def _print_photos(photos: list[dict[str, Any]], learnt: int) -> None:
     if rows:
         cells = [list(map(escaped, row)) for row in rows]
         print(format_table(["Label", "Suggested", "Probability", "Photo"], cells, align="llrl"))
-    for photo in [photo for photo in photos if photo["copies"]][:_PHOTOS_SHOWN]:
-        copy = photo["copies"][0]
-        print(escaped(f"Two labels: {photo['path']} ({photo['label']}) and {copy['path']} ({copy['label']})"))
+    pairs: dict[frozenset[str], list[str]] = {}  # both photos of a pair may be doubtful
+    for photo in photos:
+        if photo["copies"]:
+            pair = [f"{each['path']} ({each['label']})" for each in (photo, photo["copies"][0])]
+            pairs.setdefault(frozenset(pair), pair)
+    for first, second in list(pairs.values())[:_PHOTOS_SHOWN]:
+        print(escaped(f"Two labels: {first} and {second}"))

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import Tensor, nn
+
 from cpns.configs.methods import AperSettings, RanPacAdapterSettings
 from cpns.engine.closed_form.head import SolvedHead
 from cpns.engine.methods.adapter_stage import adapter_stage, proxy_head
@@ -27,6 +29,13 @@ class AdaptedOnce(ClosedForm):
 
     def stages(self, task: Task) -> list[Stage]:
         return [] if task.index else [adapter_stage(self.extractor, self.proxy, task, self.schedule)]
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
+        # `cpns add` and `cpns edit` may have changed the first task's classes since the proxy was trained.
+        stored = state.get(f"{prefix}proxy.new")
+        if stored is not None and stored.shape != self.proxy.new.shape:
+            self.proxy.new = nn.Parameter(self.proxy.new.new_empty(stored.shape))
+        super()._load_from_state_dict(state, prefix, *others)
 
 
 class Aper(AdaptedOnce, ClassMeans):

@@ -184,6 +184,10 @@ class Method(nn.Module, ABC):
         """
         raise NotImplementedError
 
+    def can_cross_validate(self) -> bool:
+        """Return whether `fit` is all that learns from the images, so that it can leave some out exactly."""
+        return False
+
     def finish(self, task: Task) -> None:
         """End the task. It runs after the last stage, before herding and evaluation."""
 

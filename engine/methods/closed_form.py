@@ -45,6 +45,10 @@ class ClosedForm(Method, Resizable):
     def stages(self, task: Task) -> list[Stage]:
         return []
 
+    def can_cross_validate(self) -> bool:
+        # A subclass with stages of its own trains the features on the very images that would be left out.
+        return type(self).stages is ClosedForm.stages
+
     def fit(self, learnt: Labelled, held_out: Labelled | None) -> Fitted:
         head, (features, labels, groups) = self.head, learnt
         weight, chosen, left_out = self.solve(learnt, cross_validate=held_out is None)

@@ -23,6 +23,7 @@ from cpns.configs.targets import MODEL_SECTIONS
 from cpns.configs.warning_log import collecting_warnings
 from cpns.engine.closed_form.aliases import classes_to_add
 from cpns.engine.closed_form.comparison import compare_by_class
+from cpns.engine.closed_form.listing import paths_after_add
 from cpns.engine.closed_form.store import StoredFeatures
 from cpns.engine.memory.exemplars import StoredMemory
 from cpns.engine.runs.changes import READING, require_changeable
@@ -138,7 +139,8 @@ def extend_scenario(
     known, classes = set(map(nfc, source["classes"])), dataset.class_names
     if features := source["features"]:
         classes, aliases = classes_to_add(classes, features["aliases"])
-        features = features | {"aliases": aliases}
+        paths = paths_after_add(features["paths"], source["config"]["data"]["root"], root)
+        features = features | {"aliases": aliases, "paths": paths}
     new_names = [name for name in classes if name not in known]
     if config.data.layout != "legacy":  # the source's own classes may be alike, as an earlier release allowed
         spellings = {" ".join(name.casefold().split()): name for name in known}

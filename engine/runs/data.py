@@ -81,14 +81,14 @@ def _is_partial_benchmark(name: str, dataset: Dataset, root: Path, is_new: bool)
     return is_partial
 
 
-def log_classes(scenario: Scenario, counts: NDArray[np.int64], keeps_features: bool) -> None:
+def log_classes(scenario: Scenario, counts: NDArray[np.int64], learns_all: bool) -> None:
     """Log how many images of each class the run learns and tests on, which `counts` has as [2, classes]."""
     names = [name if name.isprintable() else repr(name) for name in scenario.class_names]
     if not counts[1].any():
         listed = ", ".join(f"{name} ({count})" for name, count in zip(names, counts[0], strict=True))
         log.info("%d classes, with their images, all of which are learnt: %s", len(names), listed)
         return
-    if not (scenario.has_test_split or keeps_features):
+    if not (scenario.has_test_split or learns_all):
         log.info("The data has no test split, so a fifth of each class is held out.")
     if untested := [name for name, count in zip(names, counts[1], strict=True) if not count]:
         log.warning("There is no test image of %s, so accuracy leaves that out.", name_list(untested))

@@ -16,7 +16,7 @@ from cpns.configs.targets import MODEL_SECTIONS
 from cpns.engine.closed_form.aliases import after_edit
 from cpns.engine.closed_form.comparison import changed_outputs, compare_by_class
 from cpns.engine.closed_form.fitting import needs_cross_validation
-from cpns.engine.closed_form.listing import file_digest, folder_of
+from cpns.engine.closed_form.listing import EARLIER_FOLDER, file_digest, folder_of
 from cpns.engine.closed_form.store import FeatureStore
 from cpns.engine.inference.trained import rebuild_method
 from cpns.engine.runs.refit import (
@@ -28,6 +28,7 @@ from cpns.engine.runs.refit import (
     require_untrained_backbone,
     write_run,
 )
+from cpns.engine.storage.checkpoint import StoredFeatures
 from cpns.engine.storage.image_archive import copy_images
 from cpns.engine.storage.run_folder import RunFolder, new_run_folder
 from cpns.pipelines.datasets.folders import find_images
@@ -68,7 +69,7 @@ def edit(
     config = restore_config(before["config"], builds=MODEL_SECTIONS)
     method, after = rebuild_method(before, config), before
     if forget:
-        require_untrained_backbone(method, before, "--forget")
+        require_untrained_backbone(method, "--forget")
     if option:
         store = store.relabelled(new_labels)
         tested, had_split = store.counts(len(names))[1].numpy(), not store.state()["cross_validated"]
@@ -106,7 +107,7 @@ def _class_changes(
             if old not in classes:
                 hint = did_you_mean(old, classes) or f" It has {name_list(list(map(repr, classes)))}."
                 raise UserError(f"The run has no class {old!r}.{hint}")
-            if new == "":
+            if new is not None and not new.strip():
                 raise UserError("A class needs a name.")
             if verbs.setdefault(old, verb) != verb:
                 raise UserError(f"{old!r} cannot be both {verbs[old]} and {verb}.")
@@ -126,18 +127,10 @@ def _to_forget(store: FeatureStore, paths: Sequence[Path], root: str | None) -> 
     state = store.state()
     marked, files = torch.zeros_like(state["held_out"]), []
     for path in paths:
-        spellings = [Path(os.path.relpath(path, folder_of(root))).as_posix()] if root else []
-        spellings += [] if path.exists() else [path.as_posix()]  # as `cpns review` may print it
-        starts = tuple("" if name == "." else f"{nfc(name)}/" for name in spellings)
-        by_name = torch.tensor([bool(name) and f"{nfc(name)}/".startswith(starts) for name in state["paths"]])
-        has_files = path.is_file() or any(path.glob("*"))
-        found = list(find_images([path])) if has_files else []
-        digests = torch.tensor(list(thread_map(file_digest, found)), dtype=torch.int64)
-        digests = torch.cat([digests, state["digests"][by_name]])
-        if not (rows := torch.isin(state["digests"], digests)).any():
-            is_old = not found and not all(state["paths"])
-            hint = " It stores no name of some photos, so give the file itself, or use `cpns sync`." * is_old
-            raise UserError(f"The run has no photo from {path}.{hint}")
+        found = list(find_images([path])) if path.is_file() or any(path.glob("*")) else []
+        digests = [*thread_map(file_digest, found), *_digests_by_name(state, path, root)]
+        if not (rows := torch.isin(state["digests"], torch.tensor(digests, dtype=torch.int64))).any():
+            raise UserError(f"The run has no photo from {path}.{'' if found else _naming_hint(state)}")
         marked |= rows
         files += found
     log.info("Forgetting %s of the %s photos.", f"{int(marked.sum()):,}", f"{len(marked):,}")
@@ -147,3 +140,33 @@ def _to_forget(store: FeatureStore, paths: Sequence[Path], root: str | None) -> 
     if files:
         log.info("No trace of them is kept, so `cpns sync` learns them again unless they leave its folder.")
     return marked
+
+
+def _digests_by_name(state: StoredFeatures, path: Path, root: str | None) -> set[int]:
+    """Return the digests of the photos that were at or under `path` when they were learnt."""
+    photos = list(zip(map(nfc, state["paths"]), state["digests"].tolist(), strict=True))
+    digests: set[int] = set()
+    if root:
+        place = nfc(Path(os.path.relpath(path, folder_of(root))).as_posix())
+        in_root = [(name, digest) for name, digest in photos if not name.startswith(EARLIER_FOLDER)]
+        digests |= {digest for name, digest in in_root if _is_within(name, place)}
+    if (
+        not path.exists()
+    ):  # it may be a stored name, which `cpns review` prints for a file that it cannot find
+        place = nfc(path.as_posix())
+        if len({digest for name, digest in photos if name == place}) > 1:
+            raise UserError(f"Several photos have had the name {path}. Give the file itself.")
+        digests |= {digest for name, digest in photos if _is_within(name, place)}
+    return digests
+
+
+def _is_within(name: str, place: str) -> bool:
+    return bool(name) and (place in (name, ".") or name.startswith(f"{place}/"))
+
+
+def _naming_hint(state: StoredFeatures) -> str:
+    if not all(state["paths"]):
+        return " It stores no name of some photos, so give the file itself, or use `cpns sync`."
+    if example := next((name for name in state["paths"] if name.startswith(EARLIER_FOLDER)), None):
+        return f" A photo that came before the last `cpns add` has a name such as {example}."
+    return ""

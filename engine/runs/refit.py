@@ -44,9 +44,9 @@ def require_features(checkpoint: Checkpoint, command: str) -> FeatureStore:
     return FeatureStore(checkpoint["features"])
 
 
-def require_untrained_backbone(method: Method, checkpoint: Checkpoint, command: str) -> None:
+def require_untrained_backbone(method: Method, command: str) -> None:
     """Refuse a method that adapts its backbone to the first task, whose photos then cannot be forgotten."""
-    if method.stages(Task(0, 0, checkpoint["history"][0]["classes"])):
+    if not method.can_cross_validate():
         raise UserError(
             f"{command} needs a frozen backbone, and {type(method).__name__} has trained it on "
             "the first task's photos. Train anew on the folder as it should be."

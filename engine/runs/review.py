@@ -18,7 +18,7 @@ from cpns.configs.stored import restore_config
 from cpns.configs.targets import MODEL_SECTIONS
 from cpns.engine.closed_form.fitting import fit_head
 from cpns.engine.closed_form.leave_out import is_mixed, judges
-from cpns.engine.closed_form.listing import folder_of
+from cpns.engine.closed_form.listing import EARLIER_FOLDER, file_digest, folder_of
 from cpns.engine.closed_form.store import FeatureStore
 from cpns.engine.inference.trained import rebuild_method
 from cpns.engine.storage.checkpoint import Checkpoint, StoredFeatures
@@ -27,6 +27,10 @@ from cpns.pipelines.augment.policy import make_conversion
 from cpns.pipelines.index import Conversion, rows_by_label
 
 log = logging.getLogger("cpns")
+_NEEDS_A_FROZEN_BACKBONE = (
+    "`cpns review` needs a run on a frozen backbone, which can be cross-validated. "
+    "Train one on the same folder with +exp=photos."
+)
 
 
 @dataclass(frozen=True)
@@ -48,13 +52,13 @@ def review(run: Path, folders: Sequence[Path]) -> Review:
     state, classes, root = store.state(), checkpoint["classes"], checkpoint["config"]["data"]["root"]
     assert state["left_out"] is not None
     logits, labels, groups = state["left_out"], state["labels"], store.groups()
-    places, digests = [folder_of(folder) for folder in (*folders, root) if folder], {}
+    places = list(dict.fromkeys(folder_of(folder) for folder in (*folders, root) if folder))
+    digests = {}
 
     def photo(row: int) -> dict[str, Any]:
-        name = state["paths"][row]
-        files = (os.path.normpath(os.path.join(place, name)) for place in places)
-        path = next(filter(os.path.isfile, files), name)
-        digests[path] = int(state["digests"][row])
+        digest = int(state["digests"][row])
+        path = _find_file(state["paths"][row], digest, places)
+        digests[path] = digest
         return {"path": path or None, "label": classes[labels[row]]}
 
     learnt, photos, members = store.rows(held_out=False), [], rows_by_label(groups.numpy())
@@ -69,13 +73,22 @@ def review(run: Path, folders: Sequence[Path]) -> Review:
     return Review(photos, confused, len(learnt), digests, conversion)
 
 
+def _find_file(name: str, digest: int, folders: list[str]) -> str:
+    """Return the photo's file, or else its stored name. Folders may hold other photos of the same name."""
+    is_earlier, within = name.startswith(EARLIER_FOLDER), name.removeprefix(EARLIER_FOLDER)
+    files = [os.path.normpath(os.path.join(folder, within)) for folder in folders]
+    files = list(filter(os.path.isfile, files))
+    if is_earlier or len(files) > 1:
+        for file in files:
+            if os.access(file, os.R_OK) and file_digest(file) == digest:
+                return file
+    return files[0] if files and not is_earlier else name
+
+
 def _cross_validated(checkpoint: Checkpoint) -> FeatureStore:
     """Return the run's features with their left-out logits, which a run with a test split lacks."""
     if not (features := checkpoint["features"]):
-        raise UserError(
-            "`cpns review` needs a run on a frozen backbone, which can be cross-validated. "
-            "Train one on the same folder with +exp=photos."
-        )
+        raise UserError(_NEEDS_A_FROZEN_BACKBONE)
     if unnamed := features["paths"].count(""):
         way_out = "`cpns sync RUN --data FOLDER --out NEW_RUN` adds them, and keeps the stored features."
         if unnamed == len(features["paths"]):
@@ -83,9 +96,11 @@ def _cross_validated(checkpoint: Checkpoint) -> FeatureStore:
         log.warning("This run does not store the names of %s photos. %s", f"{unnamed:,}", way_out)
     store = FeatureStore(features)
     if features["left_out"] is None:
-        config = restore_config(checkpoint["config"], builds=MODEL_SECTIONS)
+        method = rebuild_method(checkpoint, restore_config(checkpoint["config"], builds=MODEL_SECTIONS))
+        if not method.can_cross_validate():
+            raise UserError(_NEEDS_A_FROZEN_BACKBONE)
         store.update(cross_validated=True)
-        fit_head(rebuild_method(checkpoint, config), store)
+        fit_head(method, store)
     return store
 
 

@@ -116,7 +116,7 @@ def _restore_model(config: Config, before: Checkpoint, scenario: Scenario) -> Se
     ranks = Ranks(choose_device(config.runtime.device))
     setup = set_up(config, ranks, Start("added", before, scenario=scenario))
     regrow(setup.method, finished_tasks(before), config.seed)
-    require_untrained_backbone(setup.method, before, "`cpns sync`")
+    require_untrained_backbone(setup.method, "`cpns sync`")
     setup.method.load_state_dict(before["model"])
     setup.runtime.place(setup.method.eval())
     return setup

@@ -187,7 +187,7 @@ def _make_trainer(
     context = TrainContext(config, scenario, setup.method, runtime, loader, monitor, saver, flops)
     trainer = Trainer(context, learners, state)
     setup.new_extractor.fetch_weights = True  # for the backbones that later tasks add
-    log_classes(scenario, trainer.learners[-1].image_counts(), setup.method.keeps_features)
+    log_classes(scenario, trainer.learners[-1].image_counts(), setup.method.can_cross_validate())
     if ranks.is_main:
         record.folder.write_config(config)
     return trainer

@@ -69,7 +69,7 @@ class StoredFeatures(TypedDict):
     digests: Tensor  # [n], of the files' contents
     held_out: Tensor  # [n], bool
     hashes: Tensor  # [n, HASH_BYTES], perceptual; zeros in a benchmark, and from before version 5
-    paths: list[str]  # [n], relative to the folder that the image came in; "" where there is none
+    paths: list[str]  # [n], within the image's folder, after ".../" if that is not `data.root`; or ""
     groups: Tensor | None  # [n], a number that near copies share; None until the head is solved
     left_out: Tensor | None  # [n, classes], the cross-validated logits of the learnt images, if computed
     cross_validated: bool  # the score is from those logits, and not from the held-out images

@@ -9,7 +9,7 @@ import pytest
 
 from cpns.engine import api
 from folders import command, save
-from frozen import photo, train_on, write_photos
+from frozen import HERE, photo, train_on, write_photos
 from support import ROOT
 
 ODD = '<script>&"é'
@@ -77,3 +77,24 @@ def test_what_cannot_be_reviewed_or_written_is_refused(folder):
         api.review(ROOT / "tests/fixtures/v4/icarl-none")
     with pytest.raises(api.UserError, match=r"such as review\.html"):
         api.review(folder / "run", folder / "run/results.json")
+
+
+def test_a_photo_of_a_later_folder_is_not_taken_for_the_doubtful_one_of_its_name(folder, tmp_path):
+    save(photo("bee", 500, spread=10), tmp_path / "more/bee/copy.png")
+    api.add(folder / "run", tmp_path / "more", tmp_path / "out", *HERE)
+
+    def doubtful_bees(*data):
+        photos = api.review(tmp_path / "out", data=data)["photos"]
+        return [each["path"] for each in photos if each["label"] == "bee"]
+
+    assert doubtful_bees() == [".../bee/copy.png"]
+    assert doubtful_bees(tmp_path / "more", folder / "data") == [str(folder / "data/bee/copy.png")]
+
+
+def test_copies_that_are_both_doubtful_are_printed_as_one_pair(tmp_path, capsys):
+    data = write_photos(tmp_path / "data", "ant bee cat", range(12), spread=10)
+    for name in ("ant", "bee"):
+        save(photo("cat", 50, spread=0), data / name / "twice.png")
+    train_on(data, tmp_path / "run", "method=ridge")
+    assert command("review", tmp_path / "run") == 0
+    assert capsys.readouterr().out.count("Two labels") == 1

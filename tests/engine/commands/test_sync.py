@@ -49,7 +49,7 @@ def change_at_random(data, draw, new_class):
     match draw.choice(["add", "copy", "move", "move", "overwrite", "delete", "delete", "class"]):
         case "add":
             save(photo(name, fresh), target)
-        case "copy":
+        case "copy" if len(os.listdir(target.parent)) > 3:  # a class that is mostly copies is refused
             shutil.copy(file, target)
         case "move":
             file.rename(target)
@@ -241,9 +241,23 @@ def test_a_few_more_photos_flag_no_class_and_every_message_is_true(tmp_path, cap
     assert any(row["after"] != row["before"] for row in rows)
     assert not any(row["change"] for row in rows)
     assert "no test image" not in caplog.text and "held out" not in caplog.text
-    with pytest.raises(api.UserError, match=r"(?s)ant: 9 new.*cpns sync") as refusal:
-        api.add(tmp_path / "run", write_photos(more, "ant", range(70, 79)), tmp_path / "out", *HERE)
+
+
+def test_an_add_that_is_repeated_with_more_photos_calls_none_missing(run, tmp_path):
+    api.add(run, write_photos(tmp_path / "more", "ant", range(50, 55)), tmp_path / "out", *HERE)
+    # These names change which fifth of the class would be held out.
+    with pytest.raises(api.UserError, match=r"(?s)ant: 3 new.*cpns sync") as refusal:
+        api.add(run, write_photos(tmp_path / "more", "ant", range(55, 58)), tmp_path / "out", *HERE)
     assert "missing" not in str(refusal.value)
+
+
+def test_heic_photos_are_added_synced_and_forgotten(run, data, tmp_path):
+    heic = shutil.copy(ROOT / "tests/fixtures/pictures/sideways.heic", data / "ant/IMG_1.HEIC")
+    api.add(run, data, tmp_path / "added", *HERE)
+    assert api.sync(run, data, tmp_path / "synced", *HERE)["changes"]["new"][0]["path"] == "ant/IMG_1.HEIC"
+    assert_same_model(tmp_path / "added", tmp_path / "synced")
+    api.edit(tmp_path / "added", tmp_path / "less", forget=heic)
+    assert_same_model(tmp_path / "less", run)
 
 
 def test_a_test_split_stays_unlearnt_and_scores_the_synced_run(run, data, tmp_path):
@@ -280,3 +294,69 @@ def test_a_run_of_the_last_release_says_what_it_lacks_and_sync_mends_it(run, dat
     assert api.sync(old, data, tmp_path / "synced", *HERE)["changes"]["now_learnt"] == 12
     assert_same_model(tmp_path / "synced", run)
     assert not results_of(tmp_path / "synced")["evidence"]["without_hash"]
+
+
+@pytest.fixture(scope="module")
+def added(trained):
+    """A run of two folders, whose photos have the same names as a camera's would."""
+    for index in range(3):
+        save(photo("ant", 100 + index), trained / f"more/ant/{index}.png")
+    api.add(trained / "run", trained / "more", trained / "added", *HERE)
+    return trained / "added"
+
+
+def test_forget_spares_the_photos_of_the_same_name_from_an_earlier_folder(trained, run, added, tmp_path):
+    api.edit(added, tmp_path / "one", forget=trained / "more/ant/0.png")
+    assert len(kept_rows(tmp_path / "one")) == 62
+    api.edit(added, tmp_path / "all", forget=trained / "more")
+    assert_same_model(tmp_path / "all", run)
+
+
+def test_a_photo_from_an_earlier_folder_is_forgotten_by_a_name_that_only_it_has(trained, added, tmp_path):
+    with pytest.raises(api.UserError, match=r"no photo from.*such as \.\.\./"):
+        api.edit(added, tmp_path / "out", forget="gone/ant/0.png")
+    api.edit(added, tmp_path / "out", forget=".../ant/0.png")
+    gone = set(kept_rows(added)) - set(kept_rows(tmp_path / "out"))
+    assert gone == {("ant", file_digest(trained / "data/ant/0.png"), False)}
+    api.add(added, write_photos(tmp_path / "third", "bee", [100]), tmp_path / "added", *HERE)
+    with pytest.raises(api.UserError, match="Several photos"):
+        api.edit(tmp_path / "added", tmp_path / "refused", forget=".../ant/0.png")
+
+
+def test_sync_after_add_knows_the_names_in_the_first_folder(added, data, tmp_path):
+    save(photo("cat", 50), data / "cat/1.png")
+    changes = api.sync(added, data, tmp_path / "out", *HERE)["changes"]
+    assert [len(changes[kind]) for kind in ("new", "changed", "deleted")] == [0, 1, 3]
+
+
+def test_a_merge_outlasts_an_empty_folder_but_not_a_merge_on_disk(run, data, tmp_path):
+    api.edit(run, tmp_path / "0", merge={"insect": ["ant", "bee"]})
+    for file in (data / "bee").iterdir():
+        file.unlink()
+    api.sync(tmp_path / "0", data, tmp_path / "1", *HERE)
+    write_photos(data, "bee", range(50, 53))
+    assert api.sync(tmp_path / "1", data, tmp_path / "2", *HERE)["classes"] == ["insect", "cat", "dog"]
+    (data / "ant").rename(data / "insect")
+    (data / "bee").rename(tmp_path / "bee")
+    api.sync(tmp_path / "2", data, tmp_path / "3", *HERE)
+    (tmp_path / "bee").rename(data / "bee")
+    assert api.sync(tmp_path / "3", data, tmp_path / "4", *HERE)["changes"]["new_classes"] == ["bee"]
+
+
+def test_a_class_cannot_be_given_a_blank_name(run, tmp_path):
+    with pytest.raises(api.UserError, match="needs a name"):
+        api.edit(run, tmp_path / "out", rename={"ant": " "})
+
+
+def test_photos_that_adapters_trained_on_are_never_scored(data, tmp_path):
+    pytest.importorskip("timm")
+    vit = ("model.backbone=timm/test_vit", "model.pretrained=false", "data.image_size=32")
+    settings = ("+exp=photos", "method=aper", *vit, "train.first.epochs=1", "train.min_steps=0", *HERE)
+    results = api.train(*settings, f"data.root={data}", f"run.dir={tmp_path / 'run'}")
+    assert (results["evaluated_on"], results["evidence"]["images"]) == ("held-out", 12)
+    results = api.add(tmp_path / "run", write_photos(tmp_path / "more", "elk", [0]), tmp_path / "out", *HERE)
+    assert (results["evaluated_on"], results["evidence"]["images"]) == ("held-out", 12)
+    with pytest.raises(api.UserError, match="needs a run on a frozen backbone"):
+        api.review(tmp_path / "run")
+    api.edit(tmp_path / "run", tmp_path / "fewer", remove="ant")
+    assert load(tmp_path / "fewer").classes == ["bee", "cat", "dog"]
