@@ -18,7 +18,18 @@ from typing import Any
 import evidence
 
 _FIFTH = "cifar100_quick train.epoch_scale=0.2 bank.views=2"
-# A name, the arguments of `cpns train +exp=`, the minutes that it needs on an H100, and its seeds.
+# The estimated minutes on an H100 of each method on a pretrained ViT, for each of these datasets.
+_VIT_DATASETS = ("cifar100", "cub200", "imagenet_r", "imagenet_a")
+_VIT_MINUTES = {
+    "aper": (2, 2, 2, 2),
+    "ranpac_adapter": (3, 2, 3, 2),
+    "l2p": (4, 2, 4, 2),
+    "ease": (8, 3, 5, 2),
+    "coda_prompt": (8, 3, 9, 3),
+    "der_adapter": (40, 25, 12, 8),
+    "der_adapter_cpns": (60, 30, 17, 10),
+}
+# A name, the arguments of `cpns train +exp=`, the estimated minutes on an H100, and its seeds.
 _RUNS = [
     ("cifar100_quick", "cifar100_quick", 2, 2),
     *((f"cifar100_{head}", f"cifar100_{head}", 2, 1) for head in ("simplecil", "ncm", "ridge", "ranpac")),
@@ -33,6 +44,15 @@ _RUNS = [
     ("cifar100_tagfex_cpns", "cifar100_tagfex_cpns", 28, 1),
     ("cifar100_lucir", "cifar100_lucir", 5, 1),
     ("cifar100_lucir_cafeboost", "cifar100_lucir_cafeboost", 7, 1),
+    ("cifar100_ewc", "cifar100_ewc", 5, 1),
+    ("cifar100_podnet", "cifar100_podnet", 7, 1),
+    ("cifar100_memo", "cifar100_memo", 8, 1),
+    ("cifar100_memo_cpns", "cifar100_memo_cpns", 12, 1),
+    *(
+        (f"{dataset}_{method}", f"{dataset}_{method}", minutes[column], 1)
+        for column, dataset in enumerate(_VIT_DATASETS)
+        for method, minutes in _VIT_MINUTES.items()
+    ),
 ]
 QUEUE = {
     f"{name}-seed{seed}": (f"+exp={arguments} seed={seed}", minutes)

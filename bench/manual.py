@@ -1,5 +1,6 @@
-"""Rewrites the manual's tables from the records in bench/results/: `python bench/manual.py`.
+"""Rewrites the manual's tables, and its figure of accuracy against arithmetic, from the records in bench/results/.
 
+Run it as `python bench/manual.py`.
 A table stands between `<!-- measured: NAME -->` and `<!-- end -->`, where NAME is a method of `Tables`.
 """
 
@@ -9,6 +10,11 @@ from pathlib import Path
 
 import evidence
 import recorder
+from cpns.configs.schema import effective_settings
+from cpns.engine.analysis.output import figure_style, write_figure
+from cpns.engine.analysis.report.charts import accuracy_against_arithmetic
+from cpns.engine.analysis.report.rows import make_rows
+from cpns.engine.analysis.report.runs import Run
 from estimate import estimate
 
 BLOCK = re.compile(r"(<!-- measured: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -111,13 +117,26 @@ class Tables:
                 scores(run),
                 scores(run.get("nme")),
                 f"{run['pflop']:.2f}",
+                "{hardware}, {precision}".format(**run["origin"], **run["runtime"]),
             ]
             for run in self._runs
         )
-        return table(["`cpns train +exp=`", "Avg / Last", "By NME", "PFLOP"], rows)
+        return table(["`cpns train +exp=`", "Avg / Last", "By NME", "PFLOP", "On"], rows)
+
+
+def draw_arithmetic(folder: Path, out: Path) -> None:
+    """Draw the runs of `cifar100_quick` without a plug-in beside the published methods, as a report does."""
+    runs = []
+    for path in sorted(folder.glob("cifar100_quick*-seed*.json")):
+        record = evidence.read(path) | {"name": path.stem.rpartition("-seed")[0]}
+        if record["plugin"] == "none":
+            runs.append(Run(path, path.stem, effective_settings(record["recipe"]), record))
+    with figure_style():
+        write_figure(next(accuracy_against_arithmetic(make_rows(runs))), out)
 
 
 if __name__ == "__main__":
     tables = Tables(evidence.RESULTS)
     for page in PAGES:
         page.write_text(tables.fill(page.read_text()))
+    draw_arithmetic(evidence.RESULTS, evidence.ROOT / "docs/arithmetic.png")

@@ -38,6 +38,7 @@ JOBS = {
     "plain": "bench/test_step.py -k 'plain and none and tenth and not imagenet1k-der'",
     "parts": "bench/test_frozen.py bench/test_step.py bench/test_stage.py "
     "-k 'stems or trained_extractor or share_with'",
+    "vit": "bench/test_vit_step.py",
 } | ({"apex": "tests/engine -m gpu -k apex"} if find_spec("amp_C") else {})
 _JOB_VARIABLE = "CPNS_BENCH_JOB"
 
