@@ -1,6 +1,5 @@
-"""Rewrites the manual's tables, and its figure of accuracy against arithmetic, from the records in bench/results/.
+"""Rewrites the manual's tables and figure from the records in bench/results/: `python bench/manual.py`.
 
-Run it as `python bench/manual.py`.
 A table stands between `<!-- measured: NAME -->` and `<!-- end -->`, where NAME is a method of `Tables`.
 """
 
