@@ -107,8 +107,10 @@ def photo_changes(
 
 def require_most_photos(changes: dict[str, Any], stored: StoredFeatures, folder: Path) -> None:
     """Refuse a folder that lacks most of the run's photos, which is more often a mistake than not."""
-    if 2 * (missing := len(changes["deleted"])) > (total := len(stored["labels"])):
-        name, count = Counter(entry["label"] for entry in changes["deleted"]).most_common(1)[0]
+    # Cameras number their files alike, so another folder can have other photos under the same names.
+    gone = [entry["label"] for entry in changes["deleted"]] + [entry["was"] for entry in changes["changed"]]
+    if 2 * (missing := len(gone)) > (total := len(stored["labels"])):
+        name, count = Counter(gone).most_common(1)[0]
         raise UserError(
             f"{folder} lacks {missing:,} of the run's {total:,} photos, such as {count:,} of {name}. "
             "Is it the right folder, and is its disk mounted? To forget those photos, add --allow-missing. "

@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 import torch
+from PIL import Image
 
 from cpns.engine import api, load
 from cpns.engine.closed_form.listing import file_digest
@@ -151,6 +152,13 @@ def test_a_folder_that_lacks_most_photos_is_refused_until_that_is_allowed(run, d
         api.sync(run, data, tmp_path / "out", *HERE)
     assert list(tmp_path.iterdir()) == [data]
     assert len(api.sync(run, data, tmp_path / "out", *HERE, allow_missing=True)["changes"]["deleted"]) == 40
+
+
+def test_other_photos_under_the_same_names_count_as_missing(run, data, tmp_path):
+    for file in data.glob("*/*"):
+        Image.open(file).rotate(90).save(file)
+    with pytest.raises(api.UserError, match=r"lacks 60 of the run's 60 photos.*--allow-missing"):
+        api.sync(run, data, tmp_path / "out", *HERE)
 
 
 def test_a_spoilt_photo_or_a_trained_network_is_refused(run, data, tmp_path):
