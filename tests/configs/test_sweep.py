@@ -34,7 +34,7 @@ def test_a_folder_with_a_comma_is_one_folder(sweep, tmp_path):
 
 
 def test_a_glob_sweeps_presets(sweep):
-    jobs = sweep("+exp=glob(cifar100_der*)")
+    jobs = sweep("+exp=glob(cifar100_foster*)")
     assert [job.plugin.name for job in jobs] == ["none", "cpns"]
 
 

@@ -52,9 +52,9 @@ def test_a_head_is_what_scikit_learn_makes_of_the_backbones_features(tmp_path, h
 def test_each_image_meets_the_backbone_once_though_the_run_is_stopped_and_added_to(tmp_path, monkeypatch):
     met, call, write = [], FrozenStack.__call__, RunFolder.write_checkpoint
 
-    def counting(stack, images):
+    def counting(stack, images, *others):
         met.extend({image.numpy().tobytes() for image in images})  # a last batch is padded with copies
-        return call(stack, images)
+        return call(stack, images, *others)
 
     def stop_inside_the_second_task(folder, checkpoint):
         write(folder, checkpoint)

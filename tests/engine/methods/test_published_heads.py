@@ -1,7 +1,6 @@
 """The presets of SimpleCIL and RanPAC against their authors' computation, in torchvision and NumPy."""
 
 import json
-import shutil
 from dataclasses import asdict
 
 import numpy as np
@@ -168,7 +167,7 @@ def test_a_run_of_the_earlier_recipe_gets_no_published_figure(tmp_path, data):
     for name, settings in (("now", ()), ("earlier", earlier)):
         recipe = learning_settings(asdict(load_config(["+exp=cifar100_ncm", *settings])))
         results = results_of(tmp_path / "small") | {"recipe": recipe, "classes": list(range(100))}
-        shutil.copytree(tmp_path / "small", tmp_path / name)
-        (tmp_path / name / "results.json").write_text(json.dumps(results))
+        (tmp_path / name).mkdir()  # without the small run's fingerprint, so that it passes for the benchmark
+        (tmp_path / name / "results.json").write_text(json.dumps(results | {"partial_benchmark": False}))
     now, earlier = map(published_for, read_runs([tmp_path / "now", tmp_path / "earlier"]))
     assert now.figures == {"last": 83.4} and earlier is None
