@@ -116,7 +116,7 @@ class Tables:
                 scores(run),
                 scores(run.get("nme")),
                 f"{run['pflop']:.2f}",
-                "{hardware}, {precision}".format(**run["origin"], **run["runtime"]),
+                f"{run['origin']['hardware']}, {run['runtime']['precision']}",
             ]
             for run in self._runs
         )

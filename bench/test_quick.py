@@ -21,9 +21,12 @@ UNTUNED += "model.strides=[1,2,2,1,2,1] augment.cutout=8 train.batch_size=128"
 
 
 @pytest.mark.skipif(ON_GPU, reason="the FLOP counter cannot see into a captured step")
+@pytest.mark.parametrize("winograd", [False, True], ids=["direct", "winograd"])
 @pytest.mark.parametrize("preset", ["cifar100_quick", UNTUNED], ids=["quick", "untuned"])
-def test_step_at_the_tenth_task(measure, preset):
-    config, ranks, random = load_config(f"+exp={preset}".split()), Ranks(DEVICE), np.random.default_rng(0)
+def test_step_at_the_tenth_task(measure, preset, winograd):
+    """The share of peak counts the operations that are really made, of which Winograd's step has fewer."""
+    config = load_config([*f"+exp={preset}".split(), f"runtime.winograd={winograd}"])
+    ranks, random = Ranks(DEVICE), np.random.default_rng(0)
     runtime = resolve_runtime(config, ranks, lambda: 0)
     load, size = stage_workload(config, runtime, 10, banked=True), config.train.batch_size
     images = ImageSet(
