@@ -37,7 +37,7 @@ def rows_by_label(labels: NDArray[np.integer]) -> dict[int, NDArray[np.intp]]:
 def name_list(names: Sequence[str], shown: int = 3) -> str:
     """Join the first few names for a message, and count the rest."""
     rest = f" and {len(names) - shown} more" if len(names) > shown else ""
-    return ", ".join(names[:shown]) + rest
+    return ", ".join(name if name.isprintable() else repr(name) for name in names[:shown]) + rest
 
 
 def line_list(heading: str, lines: Sequence[str], shown: int) -> str:

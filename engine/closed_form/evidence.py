@@ -23,7 +23,7 @@ def describe_score(results: dict[str, Any]) -> list[str]:
     if copies := evidence["copies_of_learnt"]:
         lines.append(f"Near copies of training photos flatter this score: {copies:,} of those images.")
     if evidence["too_few"]:
-        names = name_list([name if name.isprintable() else repr(name) for name in evidence["too_few"]], 20)
+        names = name_list(evidence["too_few"], 20)
         lines.append(f"Too few separate photos to judge (under {ENOUGH_TO_JUDGE} scored): {names}.")
     if old := evidence["without_hash"]:
         lines.append(
