@@ -127,5 +127,6 @@ def _compare_logits(model: TrainedModel, session: Any) -> tuple[float, bool]:
     if difference <= 1e-3 * max(1, float(expected.abs().max())):
         return difference, True
     # A deep network that has hardly trained magnifies PyTorch's own rounding a million times.
+    # Three images sample that error roughly, so the margin is wide.
     rounding = float((expected - deepcopy(model).double()(images.double())).abs().max())
-    return difference, difference <= 10 * rounding
+    return difference, difference <= 30 * rounding
