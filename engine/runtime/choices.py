@@ -95,7 +95,7 @@ def _precision(wanted: str, device: torch.device) -> tuple[str, str]:
     if not has_precision("bf16", device):
         return "fp32", "this CPU has no bf16 instructions"
     # AMD's bf16 instruction does twice the work of its fp32 one in a cycle. Intel's does not.
-    if cpu.get("sse4a"):  # which only AMD has
+    if is_amd():
         return "bf16", "AMD's bf16 instructions are faster than fp32"
     return "fp32", "without AMX, Intel's bf16 instructions are slower than fp32"
 
