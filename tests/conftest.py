@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+import sys
 from collections import Counter
 from copy import deepcopy
 from functools import cache
@@ -42,6 +43,17 @@ def fast_paths_must_hold_on_a_gpu(request):
         request.getfixturevalue("monkeypatch").setattr(
             "cpns.engine.runtime.runtime.Runtime.give_up", lambda _, path, why: pytest.fail(f"{path}: {why}")
         )
+
+
+@pytest.fixture(autouse=True)
+def forget_the_modules_that_a_test_wrote(tmp_path_factory):
+    """Or a later test that writes a module of the same name would get this one."""
+    before = set(sys.modules)
+    yield
+    for name in set(sys.modules) - before:
+        file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
+        if file.startswith(str(tmp_path_factory.getbasetemp())):
+            del sys.modules[name]
 
 
 FOLDER_OVERRIDE = re.compile(r"(?P<key>run\.dir|run\.start_from|data\.root)='(?P<path>/[\w/.-]+)'")

@@ -32,8 +32,7 @@ def received(tmp_path, monkeypatch):
     checkpoint["config"]["method"]["_target_"] = "gift.Gift"
     torch.save(checkpoint, file)
     write_classes(Path("data"), ["new"], count=5)
-    yield "runs/theirs"
-    sys.modules.pop("gift", None)
+    return "runs/theirs"
 
 
 def test_no_command_imports_the_code_that_a_run_names(received, capsys):
