@@ -81,6 +81,11 @@ class LwfSettings(LwfReplaySettings):
 
 
 @dataclass
+class DerKdSettings(LwfReplaySettings):
+    distillation_weight: float = setting(2.0, NOT_NEGATIVE)
+
+
+@dataclass
 class BicSettings(DistillingSettings):
     reserved_share: float = setting(0.1, POSITIVE, BELOW_ONE)
     shift_weight: float = setting(0.05, NOT_NEGATIVE)
@@ -308,6 +313,12 @@ METHODS = {
         plugins=("cpns",),
         weights="pretrained",
         about=About("DER-adapter", "DER with a ViT's adapters as each task's extractor"),
+    ),
+    "der_kd": Entry(
+        "der_kd.DerKd",
+        DerKdSettings,
+        plugins=("cpns",),
+        about=About("DER-KD", "DER whose head distils the previous head"),
     ),
     "ease": Entry(
         "ease.Ease",

@@ -193,11 +193,15 @@ class TrainSettings(Settings):
     first: Schedule = setting(Schedule(epochs=200, lr=0.1, weight_decay=5e-4, milestones=[60, 120, 170]))
     later: Schedule = setting(Schedule(epochs=170, lr=0.1, weight_decay=2e-4, milestones=[80, 120, 150]))
     rebalance: str = setting("published", one_of("published", "prior", "none"))
+    prior_weight: float = setting(1.0, POSITIVE, at_most(100))
     min_tail: int = setting(0, NOT_NEGATIVE, _BATCH)
     clip_norm: float | None = setting(None, POSITIVE)
     epoch_scale: float = setting(1.0, POSITIVE, at_most(1_000_000))
     min_steps: int = setting(0, NOT_NEGATIVE)
     max_steps: int | None = setting(None, POSITIVE)
+
+    def unused(self) -> dict[str, str]:
+        return {} if self.rebalance == "prior" else {"prior_weight": "train.rebalance is not prior"}
 
 
 @dataclass

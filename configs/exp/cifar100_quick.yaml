@@ -1,6 +1,7 @@
 # @package _global_
-# The field's benchmark in a fortieth of DER's arithmetic: DER on ResNet-9, with Muon, the class prior and the bank.
+# The field's benchmark in a fortieth of DER's arithmetic: DER-KD on ResNet-9, with Muon, the prior and the bank.
 defaults:
+  - override /method: der_kd
   - override /protocol: quick
 model: {backbone: resnet9, init: pytorch}
 augment: {strong: true, cutout: 8, fill: 121}
@@ -10,5 +11,6 @@ train:
   batch_size: 256
   min_tail: 64
   rebalance: prior
+  prior_weight: 1.25
   first: &schedule {optimizer: muon, epochs: 70, lr: 0.06, decay: cosine_by_step, milestones: [], weight_decay: 4e-4}
   later: *schedule

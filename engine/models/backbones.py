@@ -150,7 +150,9 @@ def _resnet9() -> Extractor:
     """Return a ResNet for short runs on small images: few, wide layers, and pooling in place of strides."""
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise([3, *_RESNET9_WIDTHS]):
-        layers += [ConvNorm(inputs, outputs, 3), nn.ReLU(inplace=True), nn.MaxPool2d(2)]
+        unit = ConvNorm(inputs, outputs, 3)
+        # Pooling first leaves BatchNorm and the ReLU a quarter of the values.
+        layers += [unit.conv, nn.MaxPool2d(2), unit.norm, nn.ReLU(inplace=True)]
         if inputs != 3:
             layers.append(BasicBlock(outputs, outputs, nn.Identity()))
     return Extractor(layers, _RESNET9_WIDTHS[-1])

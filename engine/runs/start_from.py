@@ -16,7 +16,8 @@ from cpns.engine.runs.start import changed_code
 from cpns.engine.storage.checkpoint import Checkpoint, TrainState, after_the_stages, finished_tasks
 
 # Only the methods know whether these change the first task.
-_UP_TO_THE_METHOD = ("method.", "plugin.", "train.later.", "train.rebalance")
+_PRIOR = ("train.rebalance", "train.prior_weight")
+_UP_TO_THE_METHOD = ("method.", "plugin.", "train.later.", *_PRIOR)
 
 
 def require_shareable(source: Checkpoint, setup: Setup) -> None:
@@ -59,7 +60,7 @@ def _changes_to_first_task(changes: Changes, source: Checkpoint, earlier: Config
         certain |= _among(changes, "memory.")
     is_balanced = len(set(source["image_counts"])) == 1  # the prior then adds nothing
     if "prior" in (earlier.train.rebalance, config.train.rebalance) and not is_balanced:
-        certain |= _among(changes, "train.rebalance")
+        certain |= _among(changes, *_PRIOR)
     if method.keeps_features or source["features"]:  # the first task solves the head, with all its settings
         return certain | _among(changes, "method.", "plugin.")
     uncertain = _among(changes, *_UP_TO_THE_METHOD)

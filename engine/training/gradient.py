@@ -121,7 +121,7 @@ class GradientLearner(Learner):
         if settings.rebalance == "prior":
             # A class that the stage never shows is all but left out of the softmax.
             counts = self._passes.class_counts(task, self.memory.stage_ids(task, stage.data))
-            log_prior = (counts / counts.max()).clamp(min=1e-12).log()
+            log_prior = settings.prior_weight * (counts / counts.max()).clamp(min=1e-12).log()
         step = TrainStep(
             context.method,
             stage,

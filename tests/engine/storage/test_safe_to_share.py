@@ -2,7 +2,6 @@
 
 import shutil
 import socket
-import sys
 import zipfile
 from pathlib import Path
 
