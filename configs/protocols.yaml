@@ -238,7 +238,7 @@ small:
   podnet: {when: {method: [podnet]}, set: {method: {balanced_epochs: 2}}}
 # Here CPNS shares out the host's epochs, in the paper's proportion, so that the arithmetic stays the same.
 quick:
-  cpns: {when: {plugin: [cpns]}, set: {plugin: {intra_epochs: 26, projector: {epochs: 1}, joint_epochs: 44}}}
+  cpns: {when: {plugin: [cpns]}, set: {plugin: {intra_epochs: 25, projector: {epochs: 1}, joint_epochs: 40}}}
   podnet: {when: {method: [podnet]}, set: {method: {balanced_epochs: 9}}}
 # Each method's published optimiser on CIFAR-100, for five epochs in batches of 16.
 vit:
