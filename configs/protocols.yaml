@@ -13,7 +13,7 @@ published:
   # The code of DER and TagFex drops the stem's stride at 224 pixels when the base task is the larger.
   # The bound has their network.
   fine_stem:
-    when: {method: &der [der, tagfex, tagfex_p, joint], dataset: [imagenet100, imagenet1k], split: &half [50-10, 50-5, 50-2, 500-100, 500-50, 500-20]}
+    when: {method: &der [der, der_kd, tagfex, tagfex_p, joint], dataset: [imagenet100, imagenet1k], split: &half [50-10, 50-5, 50-2, 500-100, 500-50, 500-20]}
     set: {model: {stem: fine}}
   cub200_stem:
     when: {method: *der, dataset: [cub200]}

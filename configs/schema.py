@@ -319,6 +319,7 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "augment.interpolation": ("bilinear",),
     "augment.eval_crop": (0.875,),
     "augment.whole_picture": (False,),
+    "train.prior_weight": (1.0,),
     "runtime.sync_batchnorm": (False,),
     "method.normalize": (True,),
     "method.balanced": (True,),

@@ -139,7 +139,7 @@ def test_our_recipe_has_the_network_images_and_exemplars_of_what_it_is_compared_
 
 
 def test_every_other_pair_is_refused_with_the_valid_ones():
-    assert len(PAIRS) == 24
+    assert len(PAIRS) == 26
     with pytest.raises(UserError, match="plugin=cpns does not go with method=icarl"):
         preset("cifar100", "icarl", "cpns")
     valid = {*PAIRS, *product(METHODS, ["none"]), ("der_adapter", "cpns")}

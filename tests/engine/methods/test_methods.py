@@ -77,6 +77,20 @@ def test_der_step():
     assert_step_matches(method, step, images, labels, twin, terms, sum(terms.values()))
 
 
+def test_der_kd_step():
+    method, step = make_step("method=der_kd", "plugin=none", "method.temperature=3", double=True)
+    method.head.weight.data.normal_()  # so that it has moved away from its teacher
+    twin, images, labels = deepcopy(method), random_images(6, dtype=torch.float64), torch.tensor(MIXED)
+    terms, logits = der_terms(twin, images, labels, twin.extractors[-1](images))
+    with torch.no_grad():
+        targets = twin.teacher_head(torch.cat([pooled(each, images) for each in twin.extractors[:-1]], 1))
+    p, q = (targets / 3).softmax(1), (logits[:, :OLD] / 3).softmax(1)
+    terms["distillation"] = (p * (p / q).log()).sum(1).mean()
+    total = terms["classification"] + terms["auxiliary"] + 2 * terms["distillation"]
+    assert_step_matches(method, step, images, labels, twin, terms, total)
+    assert same_weights(method.teacher_head.state_dict(), twin.teacher_head.state_dict())
+
+
 @pytest.mark.parametrize(
     ("labels", "merge_bias", "gate_open"),
     [(MIXED, 0, True), (MIXED, 30, False), (ALL_OLD, 0, False), (ALL_NEW, 0, True)],
@@ -109,6 +123,12 @@ def test_der_starts_a_task_from_a_copy_of_its_last_extractor():
     before, after = before_and_after_growing("der")
     assert same_weights(after.newest.state_dict(), before.newest.state_dict())
     assert after.head.weight[:5, 32:].all()
+
+
+def test_the_teacher_of_der_kd_is_the_previous_head_and_shares_no_weight_with_the_new_one():
+    before, after = before_and_after_growing("der_kd")
+    after.head.weight.data.zero_()
+    assert same_weights(after.teacher_head.state_dict(), before.head.state_dict())
 
 
 def test_tagfex_starts_a_task_from_a_blend_with_fresh_statistics():

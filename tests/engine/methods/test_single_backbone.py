@@ -115,11 +115,11 @@ def test_the_class_prior_is_added_to_the_training_logits_in_place_of_weight_alig
         "train.max_steps=1",
     )
     for rebalance in ("none", "prior"):
-        train(tmp_path / rebalance, *settings, f"train.rebalance={rebalance}")
+        train(tmp_path / rebalance, *settings, f"train.rebalance={rebalance}", "train.prior_weight=1.5")
     seen = [logits for logits in seen if len(logits) == 16]  # counting the arithmetic takes smaller batches
     counts = torch.tensor([15, 15, *checkpoint_of(tmp_path / "prior")["image_counts"][2:]])
     added = seen[4] - seen[1]  # each run: the first task's head, then the second's and its auxiliary head
-    torch.testing.assert_close(added.softmax(1), (counts / counts.sum()).expand(16, 4))
+    torch.testing.assert_close((added / 1.5).softmax(1), (counts / counts.sum()).expand(16, 4))
     torch.testing.assert_close(seen[5], seen[2])
     lengths = checkpoint_of(tmp_path / "prior")["model"]["head.weight"].norm(dim=1)
     assert abs(lengths[2:].mean() / lengths[:2].mean() - 1) > 1e-3
