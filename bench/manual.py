@@ -117,10 +117,11 @@ class Tables:
                 scores(run.get("nme")),
                 f"{run['pflop']:.2f}",
                 f"{run['origin']['hardware']}, {run['runtime']['precision']}",
+                str(run["runtime"]["ranks"]),
             ]
             for run in self._runs
         )
-        return table(["`cpns train +exp=`", "Avg / Last", "By NME", "PFLOP", "On"], rows)
+        return table(["`cpns train +exp=`", "Avg / Last", "By NME", "PFLOP", "On", "Ranks"], rows)
 
 
 def draw_arithmetic(folder: Path, out: Path) -> None:
