@@ -31,7 +31,7 @@ def cautions(rows: Sequence[Row], runs: Sequence[Run]) -> list[str]:
         ("the images that they are scored on", rows, _scored_on),
         ("backbone", rows, _backbone),
         ("augmentation", rows, _augmentation),
-        ("memory", rows, _memory),
+        ("memory", rows, memory_facts),
         ("prediction rule", rows, lambda run: {"": run.results["rule"]}),
         ("hardware, so their times cannot be compared", rows, lambda run: {"": run.hardware}),
     ]
@@ -103,7 +103,7 @@ def _augmentation(run: Run) -> Facts:
     return {key: value for key, value in _section(run, "augment.").items() if key not in unused}
 
 
-def _memory(run: Run) -> Facts:
+def memory_facts(run: Run) -> Facts:
     if run.settings["method.name"] == "joint":
         return {"": "all images, for the bound"}
     if "nme" not in run.rules:  # whatever the settings say, the method keeps no exemplars

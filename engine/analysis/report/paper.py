@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from cpns.configs.datasets import DATASETS
 from cpns.engine.analysis.report.labels import label, method_title
+from cpns.engine.analysis.report.notes import memory_facts
 from cpns.engine.analysis.report.published import Quote, quotes_on
 from cpns.engine.analysis.report.rows import Row, group_by, on_same_images, remarks
 from cpns.engine.analysis.report.runs import Run
@@ -13,7 +14,13 @@ from cpns.engine.analysis.report.summaries import measured
 from cpns.engine.analysis.table import Best, Cell, Measured, Table
 
 _METRICS = {"avg": "Avg", "last": "Last"}
-_IN_THE_HEADING = ("data.dataset", "data.validation", "scenario.base", "scenario.increment")
+_IN_THE_HEADING = (
+    "data.dataset",
+    "data.validation",
+    "scenario.base",
+    "scenario.increment",
+    "scenario.classes",
+)
 _DECIMALS = 2
 
 
@@ -65,23 +72,33 @@ def _columns(rows: Sequence[Row]) -> list[_Column]:
         for group in on_same_images(alike)
     ]
     headings = [(_dataset(group[0].first), _split(group[0].first)) for group in groups]
+    # Lines are joined by their labels, so a label must mean the same in every column.
+    beside_published = any(map(_quotes, groups)) or len({dataset for dataset, _ in headings}) > 1
     return [
         _column(
             dataset,
             split if headings.count((dataset, split)) == 1 else f"{split} [{group[0].first.name}]",
             group,
+            [row.first for row in rows if _dataset(row.first) == dataset],
+            beside_published,
         )
         for (dataset, split), group in zip(headings, groups, strict=True)
     ]
 
 
-def _column(dataset: str, split: str, rows: Sequence[Row]) -> _Column:
-    runs = [row.first for row in rows]
-    backbones = {run.settings["model.backbone"] for run in runs}
-    quotes = [quote for quote in quotes_on(runs[0]) if quote.settings["model.backbone"] in backbones]
-    quotes = [quote for quote in quotes if quote.figures.keys() & _METRICS.keys()]
+def _quotes(rows: Sequence[Row]) -> list[Quote]:
+    """Return the published figures on a column's benchmark that have the backbone of one of its rows."""
+    backbones = {row.first.settings["model.backbone"] for row in rows}
+    quotes = [quote for quote in quotes_on(rows[0].first) if quote.settings["model.backbone"] in backbones]
+    return [quote for quote in quotes if quote.figures.keys() & _METRICS.keys()]
+
+
+def _column(
+    dataset: str, split: str, rows: Sequence[Row], rivals: Sequence[Run], beside_published: bool
+) -> _Column:
+    runs, quotes = [row.first for row in rows], _quotes(rows)
     labels = [
-        label(run, runs, known=_IN_THE_HEADING, beside_published=bool(quotes)) + remarks(run, runs)
+        label(run, rivals, known=_IN_THE_HEADING, beside_published=beside_published) + remarks(run, runs)
         for run in runs
     ]
     uses = Counter(labels)
@@ -125,6 +142,8 @@ def _notes(columns: Sequence[_Column]) -> Iterator[str]:
         "A split M-N has M classes in the first task and N in each later one. "
         f"The best of a column is bold{', not counting the upper bound' if has_bound else ''}."
     )
+    for column in columns:
+        yield from _differences(column)
     if doubtful := [name for column in columns for name, row in column.rows.items() if row.warnings]:
         yield f"The report lists warnings for: {'; '.join(dict.fromkeys(doubtful))}."
     quotes = [(column, quote) for column in columns for quote in column.quotes.values()]
@@ -136,3 +155,26 @@ def _notes(columns: Sequence[_Column]) -> Iterator[str]:
             f"{', '.join(alike)} on {', '.join(places[alike[0]])}" for alike in group_by(places, places.get)
         ]
         yield f"Quoted from {cited[0][1].credit}: {'; '.join(parts)}."
+
+
+def _differences(column: _Column) -> Iterator[str]:
+    """Name what keeps a column's lines from being compared. Labels leave it out where it is as published."""
+    for aspect, describe in (("Backbone", _backbone), ("Memory", _memory), ("Prediction rule", _rule)):
+        names: dict[str, list[str]] = {}
+        for name, row in column.rows.items():
+            names.setdefault(describe(row.first), []).append(name)
+        if len(names) > 1:
+            detail = "; ".join(f"{value} ({' / '.join(lines)})" for value, lines in names.items())
+            yield f"{aspect} on {column.dataset} {column.split}: {detail}."
+
+
+def _backbone(run: Run) -> str:
+    return ("pretrained " if run.settings["model.pretrained"] else "") + run.settings["model.backbone"]
+
+
+def _memory(run: Run) -> str:
+    return ", ".join(f"{key}={value}" if key else value for key, value in memory_facts(run).items())
+
+
+def _rule(run: Run) -> str:
+    return run.results["rule"]

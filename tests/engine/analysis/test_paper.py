@@ -52,7 +52,7 @@ def test_methods_are_rows_and_splits_are_columns_with_the_best_in_bold(runs):
     assert found["DER (quoted)"] == ["75.36", "65.22", "72.60", "65.27", "-", "-"]
     assert found["TagFex + CPNS (quoted)"][2] == "**76.89**"
     assert not any("FOSTER" in name for name in found)  # ours is unfinished, and its paper's has ResNet-32
-    _, erratum, cpns = table.notes
+    *_, erratum, cpns = table.notes
     assert erratum.endswith(": DER on CIFAR-100 10-10.") and cpns.endswith("; DER on CIFAR-100 50-10.")
 
 
@@ -63,6 +63,25 @@ def test_a_changed_recipe_does_not_pass_for_the_quoted_method(write_run, tmp_pat
     assert found["Method"][::2] == ["CIFAR-100 10-10, 2 tasks Avg", "CIFAR-100 10-10 Avg"]
     assert found[r"DER, train.epoch\_scale = 0.1"] == ["-", "-", "50.00", "50.00"]
     assert found["DER (quoted)"][:2] == ["-", "-"]
+
+
+def test_a_line_has_one_recipe_in_all_its_columns(write_run, tmp_path):
+    short = {"train.epoch_scale": 0.1}
+    write_run(tmp_path / "a", accuracy=[75] * 10)
+    write_run(tmp_path / "b", settings=short, accuracy=[50] * 10)
+    write_run(tmp_path / "c", "cifar100_der split=5-5", settings=short, accuracy=[40] * 20, sizes=[5] * 20)
+    found = cells(paper_table(make_rows(read_runs([tmp_path]))))
+    assert found["DER"][::2] == ["75.00", "-"]
+    assert found[r"DER, train.epoch\_scale = 0.1"][::2] == ["50.00", "40.00"]
+
+
+def test_the_notes_say_where_a_columns_lines_are_not_comparable(write_run, tmp_path):
+    write_run(tmp_path / "der", accuracy=[75] * 10)
+    write_run(tmp_path / "ranpac", "cifar100_ranpac", accuracy=[90] * 10, nme=None)
+    notes = paper_table(make_rows(read_runs([tmp_path]))).notes
+    vit = "timm/vit_base_patch16_224.augreg_in21k"
+    assert f"Backbone on CIFAR-100 10-10: resnet18 (DER); pretrained {vit} (RanPAC)." in notes
+    assert "Memory on CIFAR-100 10-10: memory.total=2000 (DER); no exemplars (RanPAC)." in notes
 
 
 def typeset(folder, body):
