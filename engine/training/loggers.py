@@ -30,6 +30,11 @@ class _Entry(ABC):
 
     telemetry_off: tuple[str, str]  # the variable and value that keep the client from reporting to its makers
 
+    @staticmethod
+    @abstractmethod
+    def destination() -> list[str | None]:
+        """Return what decides where the client would now send a run."""
+
     @abstractmethod
     def __init__(self, client: ModuleType, run_id: str, name: str, settings: dict[str, Any]) -> None:
         """Make the entry of the run with this id, or go on in it."""
@@ -43,6 +48,10 @@ class _Entry(ABC):
 
 class _WandbEntry(_Entry):
     telemetry_off = ("WANDB_ERROR_REPORTING", "false")
+
+    @staticmethod
+    def destination() -> list[str | None]:
+        return [os.environ.get(f"WANDB_{name}") for name in ("MODE", "BASE_URL", "ENTITY", "PROJECT")]
 
     def __init__(self, client: ModuleType, run_id: str, name: str, settings: dict[str, Any]) -> None:
         # By default it would also send the console, the command line, the code and the machine's description.
@@ -78,6 +87,14 @@ class _WandbEntry(_Entry):
 
 class _MlflowEntry(_Entry):
     telemetry_off = ("MLFLOW_DISABLE_TELEMETRY", "true")
+
+    @staticmethod
+    def destination() -> list[str | None]:
+        # The default store lies in the working folder.
+        return [
+            os.environ.get("MLFLOW_TRACKING_URI") or os.getcwd(),
+            os.environ.get("MLFLOW_EXPERIMENT_NAME"),
+        ]
 
     def __init__(self, client: ModuleType, run_id: str, name: str, settings: dict[str, Any]) -> None:
         self._entities, self._store = client.entities, client.MlflowClient()
@@ -186,18 +203,23 @@ class Loggers:
 
 
 def loggers_to_resume(folder: Path, stored: Sequence[str]) -> list[str]:
-    """Return those of a run's `stored` loggers that this user has started for this very folder before."""
-    allowed = [service for service in stored if os.path.exists(_consent(folder, service))]
-    if refused := [service for service in _ENTRIES if service in stored and service not in allowed]:
-        names = ",".join(refused)
-        log.info("This run names loggers that you did not start. To use them, add 'run.loggers=[%s]'.", names)
+    """Return those of a run's `stored` loggers that this user has started for this folder and destination."""
+    known = [service for service in _ENTRIES if service in stored]
+    allowed = [service for service in known if os.path.exists(_consent(folder, service))]
+    if refused := [service for service in known if service not in allowed]:
+        log.info(
+            "This run names loggers that you did not start, or that would now send it elsewhere. "
+            "To use them, add 'run.loggers=[%s]'.",
+            ",".join(refused),
+        )
     return allowed
 
 
 def _consent(folder: Path, service: str) -> Path:
     """Return the file that records a user's request. It lies outside the run, which may be a stranger's."""
     home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return Path(home, "cpns", "loggers", digest(str(folder.resolve()), _read_id(folder), service))
+    request = digest(str(folder.resolve()), _read_id(folder), service, *_ENTRIES[service].destination())
+    return Path(home, "cpns", "loggers", request)
 
 
 def _read_id(folder: Path) -> str | None:

@@ -117,6 +117,17 @@ def test_someone_elses_run_starts_no_logger_unless_the_user_names_it(tmp_path, m
     assert len(history(mlflow, *entries(mlflow), "accuracy/head")) == 2
 
 
+@pytest.mark.parametrize(
+    ("service", "variable"), [("wandb", "WANDB_MODE"), ("mlflow", "MLFLOW_TRACKING_URI")]
+)
+def test_a_logger_is_not_resumed_with_another_destination(tmp_path, monkeypatch, service, variable):
+    monkeypatch.setattr(loggers, "import_module", lambda name: None)
+    with loggers.Loggers(tiny_config(*SHORT, f"run.loggers=[{service}]"), tmp_path, is_main=True):
+        assert loggers.loggers_to_resume(tmp_path, [service]) == [service]
+    monkeypatch.delenv(variable)
+    assert loggers.loggers_to_resume(tmp_path, [service]) == []
+
+
 @pytest.mark.parametrize("call", ["log_batch", "create_run", "set_terminated"])
 def test_a_logger_that_fails_stops_no_run_and_warns_once(tmp_path, monkeypatch, mlflow, caplog, call):
     real = getattr(mlflow.MlflowClient, call)
