@@ -25,7 +25,8 @@ def without_paths(settings: Any, key: str = "") -> Any:
         return settings
     if key == "model.backbone" and settings.startswith(LOCAL_WEIGHTS):
         return LOCAL_WEIGHTS + _last_name(settings.removeprefix(LOCAL_WEIGHTS))
-    is_path = key in (*_PLACES, "scenario.order") or (".options." in key and settings.startswith(("/", "~/")))
+    may_be_absolute = ".options." in key or key == "data.image_folder"
+    is_path = key in (*_PLACES, "scenario.order") or (may_be_absolute and settings.startswith(("/", "~/")))
     return _last_name(settings) if is_path else settings
 
 

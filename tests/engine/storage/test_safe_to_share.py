@@ -128,6 +128,7 @@ def test_a_path_among_a_classs_options_is_kept_in_the_settings_file_alone(tmp_pa
         "backbone": "timm/local-dir:/private/w",
         "options": {"a": ["/private/b"]},
     }
+    checkpoint["config"]["data"]["image_folder"] = "/private/scans"
     with folder.claim():
         folder.write_checkpoint(checkpoint)
     assert not any(b"private" in content for _, content in contents(tmp_path))
