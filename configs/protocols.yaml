@@ -254,3 +254,10 @@ vit:
     when: {method: [finetune, joint]}
     set: {train: {first: &gentle {<<: *five, lr: 1.0e-3}, later: *gentle}}
   cpns: {when: {plugin: [cpns]}, set: {plugin: {lam: 0.5, intra_epochs: 3, projector: {epochs: 1}}}}
+# The methods that train inside a ViT keep their published schedules on a user's photos.
+photos:
+  adapters:
+    when: {method: [ranpac_adapter, aper, ease, der_adapter]}
+    set: {train: {batch_size: 48, first: *adapters, later: *adapters}}
+  l2p: {when: {method: [l2p]}, set: {train: {batch_size: 16, first: *l2p, later: *l2p}}}
+  coda_prompt: {when: {method: [coda_prompt]}, set: {train: {first: *coda, later: *coda}}}

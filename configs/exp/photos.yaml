@@ -3,6 +3,7 @@
 defaults:
   - override /dataset: folder
   - override /method: ranpac
+  - override /protocol: photos
 scenario: {order: native, increment: 100000}  # one task
 augment: {whole_picture: true}
 model: {backbone: timm/vit_small_patch14_dinov2.lvd142m}

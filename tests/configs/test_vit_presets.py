@@ -75,3 +75,9 @@ def test_imagenet_r_and_a_are_read_in_the_papers_split_and_no_other(tmp_path, na
         assert (dataset.train.labels.tolist(), dataset.test.labels.tolist()) == ([0, 0, 1], [1])
     with pytest.raises(UserError, match="original release has no split"):
         load_dataset(name, unpacked / "train")
+
+
+@pytest.mark.parametrize("method", ["aper", "l2p", "coda_prompt"])
+def test_on_ones_own_photos_a_method_has_its_papers_schedule(method):
+    own = load_config(["+exp=photos", "data.root=DIR", f"method={method}"])
+    assert own.train.first == load_config([f"+exp=cifar100_{method}"]).train.first
