@@ -263,6 +263,7 @@ class Entry(NamedTuple):
     target: str  # its class, as a module of `engine/methods/` or `engine/plugins/` and a name
     settings: type[MethodSettings] = MethodSettings  # the same as that class's `Settings`
     plugins: tuple[str, ...] = ()  # the plug-ins that a method can host
+    own_pairings: tuple[str, ...] = ()  # those of them that no paper puts on this method
     defaults: Mapping[str, Any] = {}  # the shared settings that choosing it changes
     ignores: Mapping[str, str] = {}  # the shared settings that have no effect on it, and why
     reconstructed: bool = False  # built without its paper's code or full description, which results then say
@@ -278,9 +279,13 @@ _FROZEN = (
     | dict.fromkeys(("train", "eval.every", *_VIEWS), "takes no step")
     | dict.fromkeys(("run.keep_images", "run.held_out_per_class"), "stores no picture")
 )
-_ADAPTED_ONCE = {key: why for key, why in _FROZEN.items() if why != "takes no step"} | {
-    "train.later": "takes steps in the first task only"
-}
+_SOLVED_LAST = {"eval.every": "has no head until its stage has ended"}
+_ADAPTED_ONCE = (
+    {key: why for key, why in _FROZEN.items() if why != "takes no step"}
+    | _SOLVED_LAST
+    | {"train.later": "takes steps in the first task only"}
+)
+_PROMPTED = _NO_MEMORY | {f"train.{task}.weight_decay": "decays no weight" for task in ("first", "later")}
 
 METHODS = {
     "aper": Entry(
@@ -298,7 +303,7 @@ METHODS = {
     "coda_prompt": Entry(
         "coda_prompt.CodaPrompt",
         CodaPromptSettings,
-        ignores=_NO_MEMORY,
+        ignores=_PROMPTED,
         weights="pretrained",
         about=About("CODA-Prompt", "a weighted sum of prompts, with more in each task", "Smith et al., 2023"),
     ),
@@ -323,7 +328,7 @@ METHODS = {
     "ease": Entry(
         "ease.Ease",
         EaseSettings,
-        ignores=_NO_MEMORY,
+        ignores=_NO_MEMORY | _SOLVED_LAST,
         weights="pretrained",
         about=About("EASE", "adapters for each task, and class means in each", "Zhou et al., 2024"),
     ),
@@ -358,7 +363,7 @@ METHODS = {
     "l2p": Entry(
         "l2p.L2p",
         L2pSettings,
-        ignores=_NO_MEMORY,
+        ignores=_PROMPTED,
         weights="pretrained",
         about=About("L2P", "each image picks prompts from a learnt pool", "Wang et al., 2022"),
     ),
@@ -383,6 +388,7 @@ METHODS = {
         "memo.Memo",
         MemoSettings,
         plugins=("cpns",),
+        own_pairings=("cpns",),
         about=About("MEMO", "a new last block for each task, on shared blocks", "Zhou et al., 2023"),
     ),
     "ncm": Entry(

@@ -69,7 +69,7 @@ def own_presets() -> Iterator[Line]:
 def preset_families() -> Iterator[Line]:
     """Yield one line for all the published presets of each dataset."""
     for dataset in BENCHMARKS:
-        names = [name for name, cell in presets.PUBLISHED.items() if cell[0] == dataset]
+        names = [name for name, cell in presets.PUBLISHED.items() if cell[0] == dataset and _paper(name)]
         reproduced = sum(_status([name]).startswith("yes") for name in names)
         summary = f"{len(names)} presets with their papers' settings; `cpns list presets` names them"
         yield f"{dataset}_<method>[_<plugin>]", summary, "the method's", f"{reproduced} of {len(names)}"
@@ -78,8 +78,16 @@ def preset_families() -> Iterator[Line]:
 def published_presets() -> Iterator[Line]:
     for name, (dataset, method, plugin) in presets.PUBLISHED.items():
         parts = " + ".join(title(part) for part in (method, plugin) if part != "none")
-        paper = (PLUGINS.get(plugin) or METHODS[method]).about.paper
-        yield name, f"{parts} on {DATASETS[dataset].about.title}", paper, _status([name], with_name=False)
+        summary = f"{parts} on {DATASETS[dataset].about.title}"
+        yield name, summary, _paper(name), _status([name], with_name=False)
+
+
+def _paper(preset: str) -> str:
+    """Return the paper that reports a preset's method with its plug-in, if there is one."""
+    _, method, plugin = presets.PUBLISHED[preset]
+    if not METHODS[method].about.paper or plugin in METHODS[method].own_pairings:
+        return ""
+    return (PLUGINS.get(plugin) or METHODS[method]).about.paper
 
 
 def methods() -> Iterator[Line]:

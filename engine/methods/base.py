@@ -147,6 +147,7 @@ class Method(nn.Module, ABC):
     rule: Literal["head", "nme"] = "head"  # the prediction rule that the method's paper reports
     accepts_bank = False
     keeps_exemplars = True
+    needs_rival_classes = False  # its loss sets only a task's own classes against each other
     keeps_features = False  # set by `ClosedForm`: the run keeps each image's features, and calls `fit`
     reserved_share = 0.0  # of each class's quota: images that only a stage on "reserved" data trains on
     capturable = True  # no loss reads a value on the CPU, so a step can be a CUDA graph

@@ -4,6 +4,7 @@ There a task's components start orthogonal to the old ones, and the paper's pena
 Shapes: B images, M components, L the prompts' length, d the tokens' width.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -65,7 +66,7 @@ class Components(Prompts):
 
 
 class CodaPrompt(Method):
-    keeps_exemplars = False
+    keeps_exemplars, needs_rival_classes = False, True
     Settings = CodaPromptSettings
     settings: CodaPromptSettings
 
@@ -91,7 +92,8 @@ class CodaPrompt(Method):
         return {"coda_prompt": self.settings.orthogonality_weight}
 
     def stages(self, task: Task) -> list[Stage]:
-        schedule = self.recipe.schedule(task)
+        # The loss does not read the old classes' rows of the head, so weight decay would erase them.
+        schedule = replace(self.recipe.schedule(task), weight_decay=0)
         groups = [Group([self.extractor, self.head], schedule)]
         return [Stage("train", schedule.epochs, groups, partial(self._losses, task), data="new")]
 

@@ -41,7 +41,7 @@ class Icarl(LwfReplay):
 class Lwf(LwfReplay):
     """LwF (Li and Hoiem, 2016) without exemplars: the new classes compete only with each other."""
 
-    keeps_exemplars = False
+    keeps_exemplars, needs_rival_classes = False, True
     Settings = LwfSettings
 
     def add_forgetting_losses(self, task: Task, batch: Batch, losses: Losses) -> None:

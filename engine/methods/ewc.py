@@ -19,6 +19,7 @@ from cpns.pipelines.scenario import Task
 
 class Ewc(SingleBackbone):
     keeps_exemplars = needs_teacher = False
+    needs_rival_classes = True
     head: nn.Linear
     # Both are laid out by `_flat`. The anchor is the previous task's weights, so it lacks the new classes.
     importance: Tensor

@@ -4,6 +4,7 @@ Each image takes its own prompts, as in the paper. The authors' code and LAMDA-P
 most frequent choices, so that a prediction there depends on the other test images.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -47,7 +48,7 @@ class PromptPool(Prompts):
 
 
 class L2p(Method):
-    keeps_exemplars = False
+    keeps_exemplars, needs_rival_classes = False, True
     Settings = L2pSettings
     settings: L2pSettings
 
@@ -68,7 +69,8 @@ class L2p(Method):
         return {"l2p": (self.settings.top_k, self.settings.key_weight)}
 
     def stages(self, task: Task) -> list[Stage]:
-        schedule = self.recipe.schedule(task)
+        # The loss does not read the old classes' rows of the head, so weight decay would erase them.
+        schedule = replace(self.recipe.schedule(task), weight_decay=0)
         groups = [Group([self.extractor, self.head], schedule)]
         return [Stage("train", schedule.epochs, groups, partial(self._losses, task), data="new")]
 

@@ -30,6 +30,7 @@ class Plugin(Method):
         self.host = host
         self.rule, self.accepts_bank = host.rule, host.accepts_bank
         self.keeps_exemplars, self.reserved_share = host.keeps_exemplars, host.reserved_share
+        self.needs_rival_classes = host.needs_rival_classes
         self.capturable = self.capturable and host.capturable
 
     def grow(self, task: Task) -> None:

@@ -149,6 +149,8 @@ class GradientLearner(Learner):
     ) -> None:
         """Run a stage's steps, and between them save and evaluate when that is due."""
         context, evaluate_every = self.context, self.context.config.eval.every
+        if evaluate_every and getattr(context.method.classifier().head, "is_solved", False):
+            evaluate_every = None  # such a head is made only after the stage
         context.saver.begin_stage()
         watched = context.monitor.stage(task.index, index, stage.name, sampler, first_step)
         with self._clock.part("steps"), watched as monitor:

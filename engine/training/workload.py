@@ -1,7 +1,7 @@
 """How much a run will train and hold in memory, and the checks of that before it starts."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -61,6 +61,16 @@ def check_workload(config: Config, method: Method, scenario: Scenario, runtime: 
     _check_batches(config, task_sizes, runtime.ranks.world_size)
     if config.bank.views:
         _check_bank(config, task_sizes(), runtime)
+
+
+def check_tasks(method: Method, tasks: Sequence[Task]) -> None:
+    """Refuse a task that the method would train on without learning it."""
+    for task in tasks:
+        if method.needs_rival_classes and task.num_new == 1:
+            raise UserError(
+                f"Task {task.index + 1} has one class, and this method learns a class only against the "
+                "others of its task. Give every task two classes or more, or use a method with exemplars."
+            )
 
 
 def _check_batches(config: Config, task_sizes: Callable[[], list[int]], world_size: int) -> None:

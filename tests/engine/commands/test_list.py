@@ -36,6 +36,12 @@ def test_every_entry_and_preset_says_what_it_is():
     assert all(summary for _, summary, _, _ in catalogue.own_presets())
 
 
+def test_a_pairing_of_our_own_is_credited_to_no_paper():
+    papers = {name: paper for name, _, paper, _ in catalogue.published_presets()}
+    assert papers["cifar100_der_cpns"] == "Zhang et al., 2026"
+    assert {papers[f"cifar100_{host}_cpns"] for host in ("memo", "der_kd", "der_adapter")} == {""}
+
+
 def test_a_new_method_appears_by_its_entry_alone(monkeypatch, capsys):
     monkeypatch.setitem(METHODS, "wider", Entry("wider.Wider", about=About("Wider", "is wider", "Us, 2030")))
     assert cli.main(["list", "methods"]) == 0

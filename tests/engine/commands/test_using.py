@@ -103,7 +103,7 @@ def test_a_run_keeps_its_exemplars_and_other_images_to_test_on(orphan):
     assert not kept["exemplars"] & kept["held_out"]
 
 
-@pytest.mark.parametrize(("method", "plugin"), [("bic", "none"), ("lwf", "none"), ("foster", "cpns")])
+@pytest.mark.parametrize(("method", "plugin"), [("bic", "none"), ("finetune", "none"), ("foster", "cpns")])
 @pytest.mark.sampled(3)
 def test_add_goes_on_from_any_method_and_resumes(tmp_path, method, plugin):
     train(tmp_path / "run", f"method={method}", f"plugin={plugin}", "scenario.max_tasks=1")
@@ -123,8 +123,16 @@ def test_add_goes_on_from_any_method_and_resumes(tmp_path, method, plugin):
     (tmp_path / "parts/checkpoints/task-0003.pt").unlink()
     assert cpns(*command, "scenario.increment=1", "--out", tmp_path / "parts") == 0
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
-    exemplars = {"bic": [6] * 4, "lwf": [], "foster": [7] * 4}[method]
+    exemplars = {"bic": [6] * 4, "finetune": [], "foster": [7] * 4}[method]
     assert list(map(len, exemplars_of(tmp_path / "whole"))) == exemplars
+
+
+@pytest.mark.parametrize("method", ["lwf", "ewc"])
+def test_one_class_is_not_added_by_a_method_that_could_not_learn_it(tmp_path, capsys, method):
+    train(tmp_path / "run", f"method={method}", "plugin=none", "scenario.max_tasks=1")
+    data, out = write_digits(tmp_path / "data", [2]), tmp_path / "more"
+    assert cpns("add", tmp_path / "run", "--data", data, "--out", out, *ON_CPU) == 1
+    assert "Task 2 has one class" in capsys.readouterr().err and not out.exists()
 
 
 def test_a_known_class_may_stay_in_the_folder_if_it_has_no_new_image(orphan, tmp_path):

@@ -31,6 +31,7 @@ from support import (
     checkpoint_of,
     finish,
     grown_method,
+    logged,
     make_step,
     pooled,
     results_of,
@@ -294,3 +295,23 @@ def test_a_run_on_a_gpu_is_captured(tmp_path, method, plugin):
     fast = ("runtime.device=cuda", "runtime.precision=bf16", "runtime.cuda_graph=true", "train.max_steps=6")
     train(tmp_path, *choose(method, plugin), *fast, "scenario.max_tasks=2", ranks=GPU)
     assert results_of(tmp_path)["finished"] and results_of(tmp_path)["runtime"]["cuda_graph"]
+
+
+@pytest.mark.parametrize("name", ["l2p", "coda_prompt"])
+def test_weight_decay_does_not_erase_the_old_classes_of_a_prompt_method(name):
+    method, step, twin = step_and_twin(name, "train.later.optimizer=adam", "train.later.weight_decay=1e-4")
+    step(IMAGES, NEW_LABELS)
+    assert torch.equal(method.head.weight[:5], twin.head.weight[:5])
+    assert not torch.equal(method.head.weight[5:], twin.head.weight[5:])
+
+
+@pytest.mark.parametrize("name", ["l2p", "coda_prompt"])
+def test_a_prompt_method_refuses_a_task_of_one_class(tmp_path, name):
+    with pytest.raises(UserError, match="Task 2 has one class"):
+        train(tmp_path, *choose(name, "none", "scenario.base=5"))
+
+
+@pytest.mark.parametrize("name", ["aper", "ease"])
+def test_a_head_that_is_solved_after_the_stage_is_not_scored_during_it(tmp_path, name):
+    train(tmp_path, *choose(name, "none", "eval.every=1", "scenario.max_tasks=1", "train.batch_size=2000"))
+    assert "accuracy/head" in logged(tmp_path) and "accuracy/during_training" not in logged(tmp_path)
