@@ -16,7 +16,7 @@ from cpns.pipelines.sampler import Request
 from workloads import DEVICE, ON_GPU, stage_workload
 
 # A narrower network with strides, for comparison.
-UNTUNED = "cifar100_strong model.backbone=convnet model.widths=[32,64,128,128,256,256] "
+UNTUNED = "cifar100_strong method=der model.backbone=convnet model.widths=[32,64,128,128,256,256] "
 UNTUNED += "model.strides=[1,2,2,1,2,1] augment.cutout=8 train.batch_size=128"
 
 

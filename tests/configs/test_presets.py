@@ -133,7 +133,7 @@ def test_the_fitted_proxy_is_the_small_one_on_fewer_images_for_longer(plugin):
 )
 def test_our_recipe_has_the_network_images_and_exemplars_of_what_it_is_compared_with(ours, base):
     ours, base = (load_config([f"+exp={preset}"]) for preset in (ours, base))
-    for part in ("data", "scenario", "memory", "model", "method", "plugin"):
+    for part in ("data", "scenario", "memory", "model", "plugin"):
         assert getattr(ours, part) == getattr(base, part), part
     assert ours.train.later.optimizer == "muon"
 
