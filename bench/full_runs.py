@@ -35,7 +35,7 @@ def _preset_of(record: dict[str, Any]) -> str | None:
 
     A command with a further setting counts for neither, since `scenario.max_tasks` is not in a recipe.
     """
-    command = re.fullmatch(r"[^=]* \+exp=(\w+)( split=\S+)? seed=\d+", record["command"])
+    command = re.fullmatch(r"[^+]* \+exp=(\w+)( split=\S+)? seed=\d+", record["command"])
     if not command or not record["finished"] or record.get("partial_benchmark"):
         return None
     return record.get("preset") or command[1] + (command[2] or "")
