@@ -6,7 +6,8 @@ from typing import Any
 
 from cpns.configs.datasets import DATASETS
 from cpns.configs.fields import Settings
-from cpns.configs.methods import ENTRIES, METHODS, MethodSettings, default_settings
+from cpns.configs.method_settings import MethodSettings
+from cpns.configs.methods import ENTRIES, METHODS, default_settings
 from cpns.configs.schema import Config
 
 log = logging.getLogger("cpns")

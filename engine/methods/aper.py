@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from cpns.configs.methods import AperSettings, RanPacAdapterSettings
+from cpns.configs.method_settings import AperSettings, RanPacAdapterSettings
 from cpns.engine.closed_form.head import SolvedHead
 from cpns.engine.methods.adapter_stage import adapter_stage, proxy_head
 from cpns.engine.methods.base import Recipe, Stage

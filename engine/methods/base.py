@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from cpns.configs.errors import UserError
 from cpns.configs.fields import check_literals
-from cpns.configs.methods import MethodSettings
+from cpns.configs.method_settings import MethodSettings
 from cpns.configs.schema import Schedule
 from cpns.engine.methods.batch import Batch
 from cpns.engine.models.backbones import Extractor

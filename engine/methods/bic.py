@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cpns.configs.methods import BicSettings
+from cpns.configs.method_settings import BicSettings
 from cpns.engine.methods.base import Group, Losses, Recipe, Stage
 from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.distilling import Distilling

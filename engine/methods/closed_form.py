@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cpns.configs.errors import UserError
-from cpns.configs.methods import ClosedFormSettings, RanPacSettings, RidgeSettings, SimpleCilSettings
+from cpns.configs.method_settings import ClosedFormSettings, RanPacSettings, RidgeSettings, SimpleCilSettings
 from cpns.engine.closed_form.calibration import class_means
 from cpns.engine.closed_form.head import Resizable, SolvedHead
 from cpns.engine.closed_form.leave_out import cosines_without_group, counts_without_group, judges

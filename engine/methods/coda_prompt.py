@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from cpns.configs.errors import UserError
-from cpns.configs.methods import CodaPromptSettings
+from cpns.configs.method_settings import CodaPromptSettings
 from cpns.engine.methods.base import Group, Losses, Method, Recipe, Stage
 from cpns.engine.methods.batch import Batch
 from cpns.engine.models.heads import Classifier, inherit

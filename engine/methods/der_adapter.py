@@ -2,7 +2,7 @@
 
 from typing import Any, cast
 
-from cpns.configs.methods import AdapterSettings
+from cpns.configs.method_settings import AdapterSettings
 from cpns.engine.methods.base import Recipe
 from cpns.engine.methods.der import Der
 from cpns.engine.models.adapters import AdapterTrunk

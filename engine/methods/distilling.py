@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from cpns.configs.methods import DistillingSettings, LwfReplaySettings, LwfSettings
+from cpns.configs.method_settings import DistillingSettings, LwfReplaySettings, LwfSettings
 from cpns.engine.methods.base import Losses
 from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.losses import distillation

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cpns.configs.methods import EaseSettings
+from cpns.configs.method_settings import EaseSettings
 from cpns.engine.methods.adapter_stage import adapter_stage, proxy_head
 from cpns.engine.methods.base import Method, Recipe, Stage, TaskData
 from cpns.engine.models.adapters import AdapterTrunk

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cpns.configs.methods import EwcSettings
+from cpns.configs.method_settings import EwcSettings
 from cpns.engine.methods.base import Losses, Stage, TaskData
 from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.single import SingleBackbone

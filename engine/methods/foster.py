@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from cpns.configs.methods import FosterSettings
+from cpns.configs.method_settings import FosterSettings
 from cpns.engine.methods.base import Expanding, Group, Losses, Recipe, Stage, TaskData
 from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.losses import soft_cross_entropy

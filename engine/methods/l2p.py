@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cpns.configs.methods import L2pSettings
+from cpns.configs.method_settings import L2pSettings
 from cpns.engine.methods.base import Group, Losses, Method, Recipe, Stage
 from cpns.engine.methods.batch import Batch
 from cpns.engine.models.heads import Classifier, inherit

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cpns.configs.methods import LucirSettings
+from cpns.configs.method_settings import LucirSettings
 from cpns.engine.methods.base import Losses, Recipe, TaskData
 from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.single import SingleBackbone

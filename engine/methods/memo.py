@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from torch import nn
 
-from cpns.configs.methods import MemoSettings
+from cpns.configs.method_settings import MemoSettings
 from cpns.engine.methods.base import Recipe
 from cpns.engine.methods.der import Der
 from cpns.engine.models.backbones import Extractor

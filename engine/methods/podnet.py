@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cpns.configs.methods import PodNetSettings
+from cpns.configs.method_settings import PodNetSettings
 from cpns.engine.methods.base import Group, Losses, Method, Recipe, Stage
 from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.lucir import CosineHead, less_forget

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cpns.configs.errors import UserError
-from cpns.configs.methods import TagFexSettings
+from cpns.configs.method_settings import TagFexSettings
 from cpns.engine.methods.base import Group, Losses, Recipe, Stage
 from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.der import Der

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from cpns.configs.methods import PrunedTagFexSettings
+from cpns.configs.method_settings import PrunedTagFexSettings
 from cpns.engine.methods.base import Recipe, Stage
 from cpns.engine.methods.tagfex import TagFex
 from cpns.engine.models.backbones import Extractor

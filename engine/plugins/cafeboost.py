@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cpns.configs.methods import CafeBoostSettings
+from cpns.configs.method_settings import CafeBoostSettings
 from cpns.engine.methods.base import Group, Losses, Method, Stage, TaskData
 from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.lucir import less_forget

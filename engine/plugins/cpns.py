@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from cpns.configs.methods import CpnsSettings
+from cpns.configs.method_settings import CpnsSettings
 from cpns.engine.methods.base import Expanding, Group, Losses, Stage
 from cpns.engine.methods.batch import Batch
 from cpns.engine.models.numerics import upcast

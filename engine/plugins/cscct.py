@@ -2,7 +2,7 @@
 
 import torch
 
-from cpns.configs.methods import CscctSettings
+from cpns.configs.method_settings import CscctSettings
 from cpns.engine.methods.base import Losses
 from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.losses import distillation

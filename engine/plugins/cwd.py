@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from cpns.configs.methods import CwdSettings
+from cpns.configs.method_settings import CwdSettings
 from cpns.engine.methods.base import Losses
 from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.lucir import Lucir

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cpns.configs.methods import GeoDlSettings
+from cpns.configs.method_settings import GeoDlSettings
 from cpns.engine.methods.base import Losses
 from cpns.engine.methods.batch import Batch
 from cpns.engine.methods.lucir import Lucir

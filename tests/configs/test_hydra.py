@@ -132,7 +132,7 @@ def test_the_settings_and_their_sources_are_printed(capsys):
 
 
 NEW_METHOD = """
-from cpns.configs.methods import WiderSettings
+from cpns.configs.method_settings import WiderSettings
 from cpns.engine.methods.der import Der
 
 
@@ -140,6 +140,9 @@ class Wider(Der):
     Settings = WiderSettings
 """
 NEW_ENTRY = """
+from cpns.configs.method_settings import POSITIVE, dataclass, setting
+
+
 @dataclass
 class WiderSettings(MethodSettings):
     factor: int = setting(2, POSITIVE)

@@ -9,7 +9,8 @@ import torch
 from cpns.configs.compose import load_config
 from cpns.configs.errors import UserError
 from cpns.configs.fields import POSITIVE, one_of, setting
-from cpns.configs.methods import ENTRIES, CpnsSettings, default_settings
+from cpns.configs.method_settings import CpnsSettings
+from cpns.configs.methods import ENTRIES, default_settings
 from cpns.configs.published import matching_preset
 from cpns.configs.schema import AugmentSettings, learning_settings
 from cpns.configs.stored import restore_config
