@@ -32,7 +32,7 @@ from cpns.engine.training.forecast import StageWork, planned_work
 from cpns.engine.training.passes import TimedPasses
 from cpns.engine.training.stage_loop import run_stage
 from cpns.engine.training.step import TrainStep
-from cpns.engine.training.workload import check_tasks, check_workload, planned_memory
+from cpns.engine.training.workload import check_workload, planned_memory
 from cpns.pipelines.index import ImageSet
 from cpns.pipelines.loaders.base import Loader
 from cpns.pipelines.sampler import StageSampler
@@ -59,8 +59,7 @@ def estimate_run(config: Config) -> Estimate:
     with join_ranks(config.runtime.device) as ranks, ExitStack() as stack:
         setup = _set_up_as_training_would(config, ranks, first)
         method, scenario, runtime = setup.method, setup.scenario, setup.runtime
-        check_workload(config, method, scenario, runtime)
-        check_tasks(method, scenario.tasks[first:])
+        check_workload(config, method, scenario, runtime, first)
         timer = _Timer(config, scenario, method, runtime, setup.open_loader(scenario.train, stack))
         rates = timer.rates(work := planned_work(config, scenario))
     last = len(work) - 1

@@ -41,7 +41,7 @@ from cpns.engine.training.monitor import Monitor
 from cpns.engine.training.progress import ProgressLog, log_time
 from cpns.engine.training.saver import Saver
 from cpns.engine.training.trainer import Trainer
-from cpns.engine.training.workload import check_tasks, check_workload
+from cpns.engine.training.workload import check_workload
 from cpns.pipelines.decode import UnreadableImages, pillow_limits
 from cpns.pipelines.scan import scan_images
 
@@ -115,9 +115,8 @@ def require_same_settings(config: Config, ranks: Ranks) -> None:
 
 def _check_start(setup: Setup, start: Start, folder: RunFolder) -> None:
     """Refuse settings that do not fit this machine, or the checkpoint that the run starts from."""
-    check_workload(setup.config, setup.method, setup.scenario, setup.runtime)
     finished = len(start.checkpoint["history"]) if start.checkpoint else 0
-    check_tasks(setup.method, setup.scenario.tasks[finished:])
+    check_workload(setup.config, setup.method, setup.scenario, setup.runtime, finished)
     if start.checkpoint and start.kind == "resumed":
         require_same_run(folder.path, start.checkpoint, setup.config, setup.scenario)
     elif start.checkpoint and start.kind == "shared":

@@ -49,21 +49,24 @@ def planned_memory(config: Config, method: Method, scenario: Scenario) -> Iterat
             memory.exemplars = memory.planned_exemplars(task)
 
 
-def check_workload(config: Config, method: Method, scenario: Scenario, runtime: Runtime) -> None:
-    """Refuse a memory, a batch or a feature bank whose size would make the run fail later."""
+def check_workload(
+    config: Config, method: Method, scenario: Scenario, runtime: Runtime, finished: int
+) -> None:
+    """Refuse a memory, a batch, a feature bank or a task after the first `finished` that would fail later."""
 
     def task_sizes() -> list[int]:
         return [
             len(memory.stage_ids(task, "all")) for task, memory in planned_memory(config, method, scenario)
         ]
 
+    _check_tasks(method, scenario.tasks[finished:])
     _check_memory(config, method, scenario)
     _check_batches(config, task_sizes, runtime.ranks.world_size)
     if config.bank.views:
         _check_bank(config, task_sizes(), runtime)
 
 
-def check_tasks(method: Method, tasks: Sequence[Task]) -> None:
+def _check_tasks(method: Method, tasks: Sequence[Task]) -> None:
     """Refuse a task that the method would train on without learning it."""
     for task in tasks:
         if method.needs_rival_classes and task.num_new == 1:
