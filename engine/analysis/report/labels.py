@@ -17,6 +17,7 @@ from cpns.engine.analysis.names import shorten
 from cpns.engine.analysis.report.published import default_settings
 from cpns.engine.analysis.report.runs import Run
 
+SETTINGS_CHANGED = "settings changed"  # ends a label that only counts them
 _IN_THE_TITLE = ("seed", "method.name", "method._target_", "plugin.name", "plugin._target_")
 _SYMBOLS = {"plugin.lam": "λ", "method.lam": "λ", "plugin.gamma": "γ", "plugin.beta": "β"}
 _SETTINGS_IN_A_LABEL = 4
@@ -94,16 +95,23 @@ def label(
     """
     if name := run.results.get("name"):
         return name
+    parts = distinguishing_settings(run, rivals, known, beside_published)
+    if len(parts) > _SETTINGS_IN_A_LABEL:
+        parts = [matching_own_preset(run.settings) or f"{len(parts)} {SETTINGS_CHANGED}"]
+    return ", ".join([method_title(run.settings), *also, *parts])
+
+
+def distinguishing_settings(
+    run: Run, rivals: Sequence[Run], known: Collection[str], beside_published: bool
+) -> list[str]:
+    """Return the settings that the run's label stands for, each as "key = value"."""
     keys = _departures(run, rivals) | (_changes_to_published(run) if beside_published else {})
     unused = unused_settings(run.settings)
-    parts = [
+    return [
         f"{_short(key)} = {shorten(shown_value(run.settings, key), _LONGEST_VALUE)}"
         for key in keys
         if key not in known and key not in unused
     ]
-    if len(parts) > _SETTINGS_IN_A_LABEL:
-        parts = [matching_own_preset(run.settings) or f"{len(parts)} settings changed"]
-    return ", ".join([method_title(run.settings), *also, *parts])
 
 
 def _departures(run: Run, rivals: Sequence[Run]) -> dict[str, None]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from cpns.configs.datasets import DATASETS
-from cpns.engine.analysis.report.labels import label, method_title
+from cpns.engine.analysis.report.labels import SETTINGS_CHANGED, distinguishing_settings, label, method_title
 from cpns.engine.analysis.report.notes import memory_facts
 from cpns.engine.analysis.report.published import Quote, quotes_on
 from cpns.engine.analysis.report.rows import Row, group_by, on_same_images, remarks
@@ -74,16 +74,44 @@ def _columns(rows: Sequence[Row]) -> list[_Column]:
     headings = [(_dataset(group[0].first), _split(group[0].first)) for group in groups]
     # Lines are joined by their labels, so a label must mean the same in every column.
     beside_published = any(map(_quotes, groups)) or len({dataset for dataset, _ in headings}) > 1
+    names = _line_names(groups, beside_published)
     return [
-        _column(
+        _Column(
             dataset,
             split if headings.count((dataset, split)) == 1 else f"{split} [{group[0].first.name}]",
-            group,
-            [row.first for row in rows if _dataset(row.first) == dataset],
-            beside_published,
+            dict(zip(lines, group, strict=True)),
+            {f"{method_title(quote.settings)} (quoted)": quote for quote in _quotes(group)},
         )
-        for (dataset, split), group in zip(headings, groups, strict=True)
+        for (dataset, split), group, lines in zip(headings, groups, names, strict=True)
     ]
+
+
+def _line_names(columns: Sequence[Sequence[Row]], beside_published: bool) -> list[list[str]]:
+    """Label each column's rows. A label that stands for several recipes gets the name of each one's run."""
+    everyone = [row.first for rows in columns for row in rows]
+    labelled: list[list[tuple[str, Run]]] = []
+    recipes: dict[str, set[frozenset[str]]] = {}
+    for rows in columns:
+        runs = [row.first for row in rows]
+        rivals = [run for run in everyone if _dataset(run) == _dataset(runs[0])]
+        labelled.append([])
+        for run in runs:
+            name = label(run, rivals, known=_IN_THE_HEADING, beside_published=beside_published)
+            changes = distinguishing_settings(run, rivals, _IN_THE_HEADING, beside_published)
+            is_only_counted = name.endswith(SETTINGS_CHANGED)
+            name += remarks(run, runs)
+            recipes.setdefault(name, set()).add(frozenset(changes if is_only_counted else ()))
+            labelled[-1].append((name, run))
+    names = []
+    for column in labelled:
+        uses = Counter(name for name, _ in column)
+        names.append(
+            [
+                name if uses[name] == len(recipes[name]) == 1 else f"{name} [{run.name}]"
+                for name, run in column
+            ]
+        )
+    return names
 
 
 def _quotes(rows: Sequence[Row]) -> list[Quote]:
@@ -91,22 +119,6 @@ def _quotes(rows: Sequence[Row]) -> list[Quote]:
     backbones = {row.first.settings["model.backbone"] for row in rows}
     quotes = [quote for quote in quotes_on(rows[0].first) if quote.settings["model.backbone"] in backbones]
     return [quote for quote in quotes if quote.figures.keys() & _METRICS.keys()]
-
-
-def _column(
-    dataset: str, split: str, rows: Sequence[Row], rivals: Sequence[Run], beside_published: bool
-) -> _Column:
-    runs, quotes = [row.first for row in rows], _quotes(rows)
-    labels = [
-        label(run, rivals, known=_IN_THE_HEADING, beside_published=beside_published) + remarks(run, runs)
-        for run in runs
-    ]
-    uses = Counter(labels)
-    by_label = {
-        name if uses[name] == 1 else f"{name} [{row.first.name}]": row
-        for name, row in zip(labels, rows, strict=True)
-    }
-    return _Column(dataset, split, by_label, {f"{method_title(q.settings)} (quoted)": q for q in quotes})
 
 
 def _dataset(run: Run) -> str:

@@ -75,6 +75,18 @@ def test_a_line_has_one_recipe_in_all_its_columns(write_run, tmp_path):
     assert found[r"DER, train.epoch\_scale = 0.1"][::2] == ["50.00", "40.00"]
 
 
+@pytest.mark.parametrize(("other_rate", "lines"), [(0.5, 1), (0.2, 2)])
+def test_recipes_with_too_many_changes_to_name_share_a_line_only_if_equal(
+    write_run, tmp_path, other_rate, lines
+):
+    changes = {"train.batch_size": 8, "train.min_tail": 4, "augment.padding": 1, "train.first.lr": 0.3}
+    write_run(tmp_path / "a", settings=changes | {"train.later.lr": 0.5}, accuracy=[50] * 10)
+    other = changes | {"train.later.lr": other_rate}
+    write_run(tmp_path / "b", "cifar100_der split=5-5", settings=other, accuracy=[40] * 20, sizes=[5] * 20)
+    found = cells(paper_table(make_rows(read_runs([tmp_path]))))
+    assert sum("5 settings changed" in name for name in found) == lines
+
+
 def test_the_notes_say_where_a_columns_lines_are_not_comparable(write_run, tmp_path):
     write_run(tmp_path / "der", accuracy=[75] * 10)
     write_run(tmp_path / "ranpac", "cifar100_ranpac", accuracy=[90] * 10, nme=None)
