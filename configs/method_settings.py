@@ -226,6 +226,7 @@ class CpnsSettings(MethodSettings):
 class CafeBoostSettings(MethodSettings):
     module: bool = True  # without it this is the control: the plain host, with the slower backbone
     backbone_lr_ratio: float = setting(0.1, POSITIVE)
+    condition_on_task: bool = True
     attention: bool = True
     uniform_prior: bool = False
     debias_every_task: bool = False

@@ -325,6 +325,7 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "method.balanced": (True,),
     "method.lam_search": ("leave_one_out",),
     "plugin.epsilon": (None,),
+    "plugin.condition_on_task": (False,),
 }
 
 

@@ -35,6 +35,8 @@ def restore_config(
     """
     given, values = split_overrides(overrides), as_plain_text(stored)
     values["data"] = _AS_EARLIER_RELEASES_READ | values["data"]
+    if values["plugin"]["name"] == "cafeboost":
+        values["plugin"].setdefault("condition_on_task", False)  # as earlier releases trained
     values["run"].pop("loggers", None)  # only a user's own request may send anything anywhere
     if (runtime := given.pop("runtime", None)) is not None:
         if runtime not in (known := presets.options("runtime")):

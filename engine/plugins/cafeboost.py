@@ -1,5 +1,7 @@
 """CafeBoost (Qiu et al., 2023). We had only its appendix, and reconstructed the module and stages."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,6 +16,8 @@ from cpns.engine.methods.lucir import less_forget
 from cpns.engine.methods.single import SingleBackbone
 from cpns.engine.plugins.base import Plugin
 from cpns.pipelines.scenario import Task
+
+_TERMS_THAT_READ_LABELS = ("classification", "ranking")
 
 
 class Debias(nn.Module):
@@ -35,6 +39,16 @@ class Debias(nn.Module):
     def add_task(self, weight: float) -> None:
         self.dictionary = nn.functional.pad(self.dictionary, (0, 0, 0, 1))
         self.prior = nn.functional.pad(self.prior, (0, 1), value=weight)
+
+    @contextmanager
+    def given_newest_task(self) -> Iterator[None]:
+        """Put the whole prior on the newest task, so that h gives P(y | x, t) in place of P(y | do(x))."""
+        prior = self.prior
+        self.prior = nn.functional.pad(prior[-1:], (len(prior) - 1, 0))
+        try:
+            yield
+        finally:
+            self.prior = prior
 
     def task_shares(self, features: Tensor) -> Tensor:
         scores = self.prior.log()[None]
@@ -101,7 +115,13 @@ class CafeBoost(Plugin):
         self.host.prepare(task, data)
 
     def _losses(self, task: Task, batch: Batch, features: Tensor) -> Losses:
-        losses = self.host.losses(task, batch, features)
+        losses, neck = self.host.losses(task, batch, features), self.host.neck
+        if task.index and self.settings.condition_on_task and isinstance(neck, Debias):
+            # A task's labels are biased towards its own classes. Its vector absorbs that bias, and the average
+            # over all tasks then drops it. The terms that compare with the teacher keep to that average.
+            with neck.given_newest_task():
+                terms = self.host.losses(task, batch, features).terms
+            losses.terms |= {name: terms[name] for name in _TERMS_THAT_READ_LABELS if name in terms}
         if self.settings.less_forget_on_backbone and "less_forget" in losses.terms:
             losses.terms["less_forget"] = less_forget(batch, features, batch.teachers[0])
         return losses

@@ -310,17 +310,48 @@ def debiased(module, features):
     return torch.stack(rows)
 
 
-@pytest.mark.parametrize("on_backbone", [False, True])
-def test_cafeboost_step_on_lucir(on_backbone):
-    case = Case("lucir", "cafeboost", f"plugin.less_forget_on_backbone={on_backbone}")
+def given_the_newest_task(module, features):
+    from_features, from_context = module.mixing
+    return features + from_features(features) + from_context(module.dictionary[-1])
+
+
+@pytest.mark.parametrize(("conditioned", "on_backbone"), [(True, False), (False, False), (False, True)])
+def test_cafeboost_step_on_lucir(conditioned, on_backbone):
+    settings = (f"plugin.condition_on_task={conditioned}", f"plugin.less_forget_on_backbone={on_backbone}")
+    case = Case("lucir", "cafeboost", *settings)
     terms = case.lucir_terms(
         debiased(case.twin.neck, case.features), debiased(case.twin.teacher.neck, case.old_features)
     )
+    if conditioned:
+        averaged = terms["less_forget"]
+        terms = case.lucir_terms(given_the_newest_task(case.twin.neck, case.features))
+        terms["less_forget"] = averaged
     if on_backbone:
         terms["less_forget"] = case.lucir_terms()["less_forget"]
     case.check(terms, less_forget=LESS_FORGET_WEIGHT)
     assert case.step.optimizers.rates == pytest.approx([0.05, 0.005])
     assert case.twin.neck.prior.tolist() == pytest.approx([3, 2, 3], abs=0.25)
+
+
+def test_cafeboost_step_on_icarl():
+    case = Case("icarl", "cafeboost")
+    twin, teacher = case.twin, case.twin.teacher
+    conditioned = twin.head(given_the_newest_task(twin.neck, case.features))
+    averaged = twin.head(debiased(twin.neck, case.features))
+    old_logits = teacher.head(debiased(teacher.neck, case.old_features))
+    terms = {
+        "classification": F.cross_entropy(conditioned, case.labels),
+        "distillation": case.distillation(averaged, old_logits),
+    }
+    case.check(terms)
+
+
+def test_cafeboost_predicts_by_the_average_over_all_tasks_after_a_step():
+    case = Case("lucir", "cafeboost")
+    case.step(case.images, case.labels)
+    neck = case.method.classifier().neck
+    assert torch.equal(neck.prior, case.twin.neck.prior)
+    torch.testing.assert_close(neck(case.features), debiased(neck, case.features))
 
 
 def test_cafeboosts_control_is_the_host_with_a_slower_backbone():

@@ -13,6 +13,7 @@ from PIL import Image
 from sklearn import datasets
 
 from cpns.configs.errors import UserError
+from cpns.configs.stored import restore_config
 from cpns.engine import api, cli, load
 from cpns.engine.training.gradient import _steps_done
 from cpns.pipelines.sampler import StageSampler
@@ -43,6 +44,15 @@ def test_a_run_stored_inside_a_stage_goes_on(stored_runs, tmp_path):
     assert (stored["progress"]["stage"], stored["progress"]["step"]) == (2, 1)
     assert train(run, *SMALLEST)["accuracy"][0] == results_of(stored_runs / "tagfex-cpns")["accuracy"][0]
     assert probe(run) == pytest.approx(logits_of(stored_runs, "tagfex-cpns"), abs=1e-3)
+
+
+def test_a_stored_run_of_cafeboost_keeps_the_reading_that_it_was_trained_by(stored_runs, tmp_path):
+    run = shutil.copytree(stored_runs / "lucir-cafeboost", tmp_path / "run")
+    assert not restore_config(checkpoint_of(run)["config"]).plugin.condition_on_task
+    settings = (*SMALLEST, "method=lucir", "plugin=cafeboost")
+    with pytest.raises(UserError, match="condition_on_task"):
+        train(run, *settings)
+    assert train(run, *settings, "plugin.condition_on_task=false")["finished"]
 
 
 def test_classes_are_added_to_a_stored_run(stored_runs, tmp_path):
