@@ -117,8 +117,8 @@ class CafeBoost(Plugin):
     def _losses(self, task: Task, batch: Batch, features: Tensor) -> Losses:
         losses, neck = self.host.losses(task, batch, features), self.host.neck
         if task.index and self.settings.condition_on_task and isinstance(neck, Debias):
-            # A task's labels are biased towards its own classes. Its vector absorbs that bias, and the average
-            # over all tasks then drops it. The terms that compare with the teacher keep to that average.
+            # A task's labels are biased towards its own classes. Its vector absorbs that bias, which
+            # the average over all tasks then drops. The terms that compare with the teacher use that average.
             with neck.given_newest_task():
                 terms = self.host.losses(task, batch, features).terms
             losses.terms |= {name: terms[name] for name in _TERMS_THAT_READ_LABELS if name in terms}
