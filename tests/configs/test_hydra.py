@@ -139,14 +139,13 @@ from cpns.engine.methods.der import Der
 class Wider(Der):
     Settings = WiderSettings
 """
-NEW_ENTRY = """
-from cpns.configs.method_settings import POSITIVE, dataclass, setting
-
-
+NEW_SETTINGS = """
 @dataclass
 class WiderSettings(MethodSettings):
     factor: int = setting(2, POSITIVE)
-
+"""
+NEW_ENTRY = """
+from cpns.configs.method_settings import WiderSettings
 
 METHODS["wider"] = Entry("wider.Wider", WiderSettings, plugins=("cpns",))
 """
@@ -157,8 +156,9 @@ def test_a_new_method_is_one_file_and_one_entry(tmp_path):
     for part in ("configs", "engine", "kernels", "pipelines"):
         shutil.copytree(ROOT / part, tmp_path / "copy/cpns" / part)
     (tmp_path / "copy/cpns/engine/methods/wider.py").write_text(NEW_METHOD)
-    with (tmp_path / "copy/cpns/configs/methods.py").open("a") as file:
-        file.write(NEW_ENTRY)
+    for name, addition in (("method_settings.py", NEW_SETTINGS), ("methods.py", NEW_ENTRY)):
+        with (tmp_path / "copy/cpns/configs" / name).open("a") as file:
+            file.write(addition)
 
     def train(*arguments):
         command = [sys.executable, "-m", "cpns.engine.train", *arguments]
