@@ -20,7 +20,7 @@ def code_digest() -> str:
     digest = hashlib.sha256()
     for folder in ("configs", "engine", "kernels", "pipelines", "tests", "bench"):
         for file in sorted((ROOT / folder).rglob("*")):
-            if file.suffix in (".py", ".yaml"):
+            if file.suffix in (".py", ".c", ".yaml"):
                 digest.update(file.relative_to(ROOT).as_posix().encode() + file.read_bytes())
     return digest.hexdigest()[:16]
 

@@ -241,6 +241,7 @@ class RuntimeSettings(Settings):
     reuse_cpu_memory: bool = True
     winograd: bool = True
     tune_timm: bool = True
+    int16: bool = False
 
 
 @dataclass

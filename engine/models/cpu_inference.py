@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from cpns.engine.models.backbones import Extractor
 from cpns.engine.models.pretrained import TimmBackbone
+from cpns.kernels.int16_linear.api import Int16Linear
 
 # Four images of 224 pixels run as fast as any more, and their activations stay in the CPU's cache.
 _BATCH_PIXELS = 4 * 224**2
@@ -31,14 +32,13 @@ def is_amd() -> bool:
     return bool(torch.cpu.get_capabilities().get("sse4a"))  # which only AMD has
 
 
-def tuned_for_cpu(extractor: Extractor) -> Extractor:
+def tuned_for_cpu(extractor: Extractor, int16: bool = False) -> Extractor:
     """Return a rewritten copy for inference, which shares its weights with `extractor`."""
     tuned = deepcopy(extractor, {id(weight): weight for weight in extractor.parameters()}).eval()
     for model in _timm_models(tuned):
         if _is_plain_class_token_vit(model):
             model.blocks[-1] = ClassTokenBlock(model.blocks[-1])
-        if is_amd():
-            _replace_linear_layers(model)
+        _replace_linear_layers(model, int16)
     return tuned
 
 
@@ -46,12 +46,14 @@ def _timm_models(module: nn.Module) -> list[Any]:
     return [each.model for each in module.modules() if isinstance(each, TimmBackbone)]
 
 
-def _replace_linear_layers(module: nn.Module) -> None:
+def _replace_linear_layers(module: nn.Module, int16: bool) -> None:
     for name, child in module.named_children():
-        if type(child) is nn.Linear:
+        if type(child) is not nn.Linear:
+            _replace_linear_layers(child, int16)
+        elif int16 and Int16Linear.fits(child):
+            setattr(module, name, Int16Linear(child))
+        elif is_amd():
             setattr(module, name, PointwiseLinear(child))
-        else:
-            _replace_linear_layers(child)
 
 
 class PointwiseLinear(nn.Linear):

@@ -14,6 +14,7 @@ from cpns.engine.runtime.apex import apex_fused_sgd
 from cpns.engine.runtime.ranks import Ranks
 from cpns.engine.runtime.runtime import Runtime, has_precision
 from cpns.kernels.backend import resolve_backend
+from cpns.kernels.int16_linear.api import int16_obstacle
 
 log = logging.getLogger("cpns")
 _STEPS_WORTH_COMPILING = 5_000  # it costs about a minute
@@ -35,6 +36,8 @@ def resolve_runtime(
     if settings.sync_batchnorm and config.model.backbone.startswith(TIMM_PREFIX):
         raise UserError("runtime.sync_batchnorm=true would drop the activations inside timm's norm layers.")
     precision, why_precision = _precision(settings.precision, ranks.device)
+    if settings.int16:
+        _check_int16(config, ranks.device, precision)
     kernel, why_kernel = _loss_kernel(config, ranks.device)
     compiled, why_compiled = _compile(config, ranks.device, planned_steps)
     cuda_graph, why_graph = _cuda_graph(settings, ranks, capturable)
@@ -172,6 +175,18 @@ def _why_tune_timm(settings: RuntimeSettings, device: torch.device, precision: s
         return "it serves fp32 on a CPU"
     products = "oneDNN's products, since MKL's can be slow on AMD" if is_amd() else "the usual products"
     return f"if the backbone is a frozen timm transformer, it gets small batches and {products}"
+
+
+def _check_int16(config: Config, device: torch.device, precision: str) -> None:
+    obstacle = int16_obstacle()
+    if device.type != "cpu" or precision != "fp32":
+        obstacle = "it needs runtime.device=cpu and runtime.precision=fp32"
+    elif not config.runtime.tune_timm:
+        obstacle = "it needs runtime.tune_timm=true"
+    elif not config.model.backbone.startswith(TIMM_PREFIX):
+        obstacle = "it serves only timm backbones"
+    if obstacle:
+        raise UserError(f"runtime.int16=true cannot run: {obstacle}.")
 
 
 def augment_backend(config: Config, device: torch.device) -> str:

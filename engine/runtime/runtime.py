@@ -175,6 +175,7 @@ class Runtime:
             "fuse_frozen": self.fuse_frozen,
             "winograd": self.winograd,
             "tune_timm": self.tune_timm,
+            "int16": self.settings.int16,
             "given_up": dict(self.given_up),
         }
 

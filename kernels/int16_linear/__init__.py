@@ -1,0 +1,1 @@
+"""A frozen linear layer in 16-bit integers, for CPUs with AVX2."""
