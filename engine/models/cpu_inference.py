@@ -85,10 +85,15 @@ class ClassTokenBlock(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         block, attention = self.block, self.block.attn
-        projected = attention.qkv(block.norm1(tokens)).unflatten(2, (3, attention.num_heads, -1))
-        queries, keys, values = projected.permute(2, 0, 3, 1, 4)  # each [batch, heads, tokens, head width]
-        attended = F.scaled_dot_product_attention(queries[:, :, :1], keys, values)
-        token = tokens[:, :1] + block.ls1(attention.proj(attended.transpose(1, 2).flatten(2)))
+        normed, heads = block.norm1(tokens), (attention.num_heads, -1)  # [batch, tokens, width]
+        query, _, value = attention.qkv(normed[:, 0]).chunk(3, dim=1)
+        _, to_keys, to_values = attention.qkv.weight.unflatten(0, (3, *heads))  # [heads, head width, width]
+        # With one query, the weights can meet it in place of every token. The keys' bias cancels in the
+        # softmax, and a mean of values is the class token's value plus that of the mean's offset from it.
+        queries = torch.einsum("bhd,hdw->bhw", query.unflatten(1, heads), to_keys)
+        mean = F.scaled_dot_product_attention(queries, normed, normed, scale=attention.scale)
+        attended = value + torch.einsum("bhw,hdw->bhd", mean - normed[:, :1], to_values).flatten(1)
+        token = tokens[:, :1] + block.ls1(attention.proj(attended[:, None]))
         return token + block.ls2(block.mlp(block.norm2(token)))
 
 

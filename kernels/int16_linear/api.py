@@ -1,8 +1,12 @@
 """`F.linear` in 16-bit integers, of which AVX2 multiplies twice as many at once as it does floats.
 
-Each row of the inputs and of the weights is scaled to the length 32,767 and rounded. So every entry fits 16
-bits, and by the Cauchy–Schwarz inequality every product of two rows fits 32. Rounding moves a row of K entries
-by about √(K / 12) / 32,767 of its length: 2.4·10⁻⁴ at K = 768, where bf16 moves it by 1.7·10⁻³.
+Each row of the inputs and of the weights is scaled and rounded, so that its length is at most 32,766 and its
+entries at most half of that. The sum of two entries then fits 16 bits, and by the Cauchy–Schwarz inequality
+the product of two rows fits 32. Rounding moves an ordinary row of K entries by √(K / 12) / 32,766 of its
+length: 2.4·10⁻⁴ at K = 768, where bf16 moves it by 1.7·10⁻³.
+
+One level of Strassen's algorithm saves an eighth of the multiplications. In integers it is exact, so a row's
+result does not depend on the other rows.
 """
 
 import ctypes
@@ -16,6 +20,10 @@ import torch
 from torch import Tensor, nn
 
 _TILE_ROWS, _TILE_COLUMNS = 6, 16  # as in op.c
+_WIDTH_STEP = 2 * _TILE_COLUMNS
+# Strassen's seven operands, each as (a quarter, a sign, another quarter). Quarters are numbered row by row.
+_OF_INPUTS = [(0, 1, 3), (2, 1, 3), (0, 0, 0), (3, 0, 3), (0, 1, 1), (2, -1, 0), (1, -1, 3)]
+_OF_WEIGHTS = [(0, 1, 3), (0, 0, 0), (2, -1, 3), (1, -1, 0), (3, 0, 3), (0, 1, 2), (1, 1, 3)]
 
 
 def int16_obstacle() -> str | None:
@@ -39,13 +47,23 @@ def _call(function: str, tensors: list[Tensor], sizes: list[int]) -> None:
     getattr(_library(), function)(*pointers, *map(ctypes.c_int64, sizes))
 
 
-def _quantize(values: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    """From [n, K] to integers [rows, K] and their scales [rows]. The rows beyond n have the scale 0."""
+def _operands(values: Tensor, tile: int, table: list[tuple[int, int, int]]) -> tuple[Tensor, Tensor]:
+    """Round `values` [rows, K], which count as padded to whole groups of two tiles of rows.
+
+    Return Strassen's operands as pairs of integers, [groups, 7, tile, K / 4], and each row's scale.
+    """
     if (values.dtype, values.device.type) != (torch.float32, "cpu"):
         raise ValueError(f"The int16 kernel takes fp32 on a CPU, not {values.dtype} on {values.device}.")
-    integers, scales = values.new_empty(rows, values.shape[1], dtype=torch.int16), values.new_zeros(rows)
-    _call("quantize", [values.contiguous(), integers, scales], list(values.shape))
-    return integers, scales
+    (rows, width), groups = values.shape, -(-len(values) // (2 * tile))
+    integers = values.new_empty(groups * 2 * tile, width, dtype=torch.int16)
+    integers[rows:], scales = 0, values.new_zeros(len(integers))
+    _call("quantize", [values.contiguous(), integers, scales], [rows, width])
+    halves = integers.view(groups, 2, tile, 2, width // 2).unbind(1)
+    quarters = [quarter for half in halves for quarter in half.unbind(2)]
+    operands = integers.new_empty(groups, len(table), tile, width // 2)
+    for operand, (first, sign, second) in zip(operands.unbind(1), table, strict=True):
+        torch.add(quarters[first], quarters[second], alpha=sign, out=operand)
+    return operands.view(torch.int32), scales
 
 
 class Int16Linear(nn.Linear):
@@ -53,22 +71,20 @@ class Int16Linear(nn.Linear):
 
     @staticmethod
     def fits(linear: nn.Linear) -> bool:
-        return not any(size % _TILE_COLUMNS for size in linear.weight.shape)
+        return not any(size % _WIDTH_STEP for size in linear.weight.shape)
 
     def __init__(self, linear: nn.Linear) -> None:
         if not self.fits(linear):
-            raise ValueError(f"The int16 kernel needs widths that {_TILE_COLUMNS} divides, not {linear}.")
+            raise ValueError(f"The int16 kernel needs widths that {_WIDTH_STEP} divides, not {linear}.")
         super().__init__(linear.in_features, linear.out_features, device="meta")
         self.weight, self.bias = linear.weight, linear.bias  # some models read them directly
-        integers, scales = _quantize(self.weight.detach(), self.out_features)
-        panels = integers.view(torch.int32).unflatten(0, (-1, _TILE_COLUMNS)).mT.contiguous()
+        operands, scales = _operands(self.weight.detach(), _TILE_COLUMNS, _OF_WEIGHTS)
         bias = torch.zeros_like(scales) if self.bias is None else self.bias.detach().float().contiguous()
-        self._packed = [panels, scales, bias]  # not buffers, since a cast would break the kernel's layout
+        self._packed = [operands.mT.contiguous(), scales, bias]  # as buffers, a cast could break their layout
 
     def forward(self, inputs: Tensor) -> Tensor:
         flat = inputs.reshape(inputs.shape[:-1].numel(), self.in_features)
-        rows = len(flat) + -len(flat) % _TILE_ROWS
-        outputs = flat.new_empty(rows, self.out_features)
-        tensors = [*_quantize(flat, rows), *self._packed, outputs]
-        _call("linear", tensors, [rows, self.out_features, self.in_features // 2])
+        operands, scales = _operands(flat, _TILE_ROWS, _OF_INPUTS)
+        outputs = flat.new_empty(len(scales), self.out_features)
+        _call("linear", [operands, scales, *self._packed, outputs], [*outputs.shape, operands.shape[-1]])
         return outputs[: len(flat)].view(*inputs.shape[:-1], self.out_features)

@@ -1,36 +1,45 @@
-// The two loops of api.py, which checks their arguments. Every width is a multiple of 16.
+// The two loops of api.py, which checks their arguments and explains their arithmetic.
 #include <immintrin.h>
 #include <math.h>
 #include <stdint.h>
 
-// A tile's sums fill 12 of the 16 registers. A block of rows stays in the cache while the weights pass.
-enum { TILE_ROWS = 6, TILE_COLUMNS = 16, BLOCK_ROWS = 44 * TILE_ROWS };
-typedef int32_t Sums __attribute__((vector_size(32)));
+// A tile's sums fill 12 of the 16 registers. The weights pass once for each block of rows.
+enum { TILE_ROWS = 6, TILE_COLUMNS = 16, BLOCK_ROWS = 44 * TILE_ROWS, PRODUCTS = 7, LENGTH = 32766 };
+// Unsigned, because a partial sum may wrap around. The final one is exact all the same.
+typedef uint32_t Sums __attribute__((vector_size(32)));
 
 void quantize(const float *values, int16_t *integers, float *scales, int64_t rows, int64_t width) {
 #pragma omp parallel for
     for (int64_t row = 0; row < rows; row++) {
         const float *source = values + row * width;
-        double squares = 0;
-#pragma omp simd reduction(+ : squares) simdlen(16)
-        for (int64_t i = 0; i < width; i++) squares += (double)source[i] * source[i];
-        // A row that is not finite has a scale that is not finite, and so have its products.
-        scales[row] = sqrt(squares) / INT16_MAX;
-        const float factor = squares ? INT16_MAX / sqrt(squares) : 0;
+        __m256d squares[2] = {0};
+        __m256 largest = {0};
         for (int64_t i = 0; i < width; i += 8) {
-            __m256i rounded = _mm256_cvtps_epi32(_mm256_loadu_ps(source + i) * factor);
-            __m128i packed = _mm_packs_epi32(_mm256_castsi256_si128(rounded), _mm256_extracti128_si256(rounded, 1));
-            _mm_storeu_si128((__m128i *)(integers + row * width + i), packed);
+            const __m256d low = _mm256_cvtps_pd(_mm_loadu_ps(source + i));
+            const __m256d high = _mm256_cvtps_pd(_mm_loadu_ps(source + i + 4));
+            const __m256 next = _mm256_loadu_ps(source + i);
+            squares[0] += low * low, squares[1] += high * high;
+            largest = _mm256_max_ps(largest, _mm256_max_ps(next, -next));
+        }
+        const __m256d sum = squares[0] + squares[1];
+        double length = sqrt(sum[0] + sum[1] + sum[2] + sum[3]);
+        for (int i = 0; i < 8; i++)
+            if (length < 2.0 * largest[i]) length = 2.0 * largest[i];
+        scales[row] = length / LENGTH;  // so a row that is not finite has no finite product
+        const float factor = length ? LENGTH / length : 0;
+        for (int64_t i = 0; i < width; i += 8) {
+            const __m256i rounded = _mm256_cvtps_epi32(_mm256_loadu_ps(source + i) * factor);
+            const __m128i low = _mm256_castsi256_si128(rounded), high = _mm256_extracti128_si256(rounded, 1);
+            _mm_storeu_si128((__m128i *)(integers + row * width + i), _mm_packs_epi32(low, high));
         }
     }
 }
 
-// One instruction multiplies pairs of 16-bit integers and adds each pair's two products, so the inputs
-// are read as [rows, pairs] and the weights as [columns / 16, pairs, 16].
-static inline void tile(const int32_t *inputs, const float *input_scales, const int32_t *weights,
-                        const float *weight_scales, const float *bias, float *outputs, int64_t columns,
-                        int64_t pairs) {
+// Inputs [TILE_ROWS, pairs] times weights [pairs, TILE_COLUMNS]. An entry is a pair of 16-bit integers,
+// since one instruction multiplies two such pairs and adds both products.
+static void multiply(const int32_t *inputs, const int32_t *weights, int64_t pairs, Sums product[][2]) {
     Sums sums[TILE_ROWS][2] = {0};
+#pragma GCC unroll 2
     for (int64_t pair = 0; pair < pairs; pair++) {
         const __m256i *next = (const __m256i *)(weights + pair * TILE_COLUMNS);
         const __m256i left = _mm256_loadu_si256(next), right = _mm256_loadu_si256(next + 1);
@@ -42,23 +51,41 @@ static inline void tile(const int32_t *inputs, const float *input_scales, const 
         }
     }
 #pragma GCC unroll TILE_ROWS
+    for (int row = 0; row < TILE_ROWS; row++) product[row][0] = sums[row][0], product[row][1] = sums[row][1];
+}
+
+// Write 2 × 2 tiles of the outputs, from Strassen's seven products.
+static void four_tiles(const int32_t *inputs, const float *input_scales, const int32_t *weights,
+                       const float *weight_scales, const float *bias, float *outputs, int64_t columns,
+                       int64_t pairs) {
+    for (int row = 0; row < 2 * TILE_ROWS; row++)
+        for (int tile = 0; tile < 2; tile++) __builtin_prefetch(outputs + row * columns + tile * TILE_COLUMNS);
+    Sums products[PRODUCTS][TILE_ROWS][2];
+    for (int n = 0; n < PRODUCTS; n++)
+        multiply(inputs + n * TILE_ROWS * pairs, weights + n * TILE_COLUMNS * pairs, pairs, products[n]);
     for (int row = 0; row < TILE_ROWS; row++)
-#pragma GCC unroll 2
         for (int half = 0; half < 2; half++) {
-            const __m256 scale = _mm256_loadu_ps(weight_scales + 8 * half) * input_scales[row];
-            const __m256 product = _mm256_cvtepi32_ps((__m256i)sums[row][half]) * scale;
-            _mm256_storeu_ps(outputs + row * columns + 8 * half, product + _mm256_loadu_ps(bias + 8 * half));
+#define M(n) products[n - 1][row][half]
+            const Sums tiles[4] = {M(1) + M(4) - M(5) + M(7), M(3) + M(5), M(2) + M(4), M(1) - M(2) + M(3) + M(6)};
+#pragma GCC unroll 4
+            for (int tile = 0; tile < 4; tile++) {
+                const int y = tile / 2 * TILE_ROWS + row, x = tile % 2 * TILE_COLUMNS + 8 * half;
+                const __m256 scale = _mm256_loadu_ps(weight_scales + x) * input_scales[y];
+                const __m256 product = _mm256_cvtepi32_ps((__m256i)tiles[tile]) * scale;
+                _mm256_storeu_ps(outputs + y * columns + x, product + _mm256_loadu_ps(bias + x));
+            }
         }
 }
 
-// `rows` is a multiple of TILE_ROWS.
+// The inputs are [rows / 12, 7, 6, pairs], and the weights [columns / 32, 7, pairs, 16].
 void linear(const int32_t *inputs, const float *input_scales, const int32_t *weights,
             const float *weight_scales, const float *bias, float *outputs, int64_t rows, int64_t columns,
             int64_t pairs) {
 #pragma omp parallel for collapse(2)
     for (int64_t first = 0; first < rows; first += BLOCK_ROWS)
-        for (int64_t column = 0; column < columns; column += TILE_COLUMNS)
-            for (int64_t row = first; row < first + BLOCK_ROWS && row < rows; row += TILE_ROWS)
-                tile(inputs + row * pairs, input_scales + row, weights + column * pairs, weight_scales + column,
-                     bias + column, outputs + row * columns + column, columns, pairs);
+        for (int64_t column = 0; column < columns; column += 2 * TILE_COLUMNS)
+            for (int64_t row = first; row < first + BLOCK_ROWS && row < rows; row += 2 * TILE_ROWS)
+                four_tiles(inputs + row / 2 * PRODUCTS * pairs, input_scales + row,
+                           weights + column / 2 * PRODUCTS * pairs, weight_scales + column, bias + column,
+                           outputs + row * columns + column, columns, pairs);
 }
