@@ -6,6 +6,7 @@ A table stands between `<!-- measured: NAME -->` and `<!-- end -->`, where NAME 
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import evidence
 import recorder
@@ -110,13 +111,16 @@ class Tables:
         def scores(rule: dict[str, float] | None) -> str:
             return f"{rule['avg']:.2f} / {rule['last']:.2f}" if rule else ""
 
+        def arithmetic(runtime: dict[str, Any]) -> str:
+            return "int16" if runtime.get("int16") else runtime["precision"]
+
         rows = (
             [
                 f"`{run['command'].partition('+exp=')[2]}`",
                 scores(run),
                 scores(run.get("nme")),
                 f"{run['pflop']:.2f}",
-                f"{run['origin']['hardware']}, {run['runtime']['precision']}",
+                f"{run['origin']['hardware']}, {arithmetic(run['runtime'])}",
                 str(run["runtime"]["ranks"]),
             ]
             for run in self._runs

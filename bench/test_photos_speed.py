@@ -16,6 +16,7 @@ from cpns.engine.runs.data import make_loader
 from cpns.engine.runs.preprocessing import settle_preprocessing
 from cpns.engine.runtime.choices import resolve_runtime
 from cpns.engine.runtime.ranks import Ranks
+from cpns.kernels.int16_linear.api import int16_obstacle
 from cpns.pipelines.index import ImageSet
 from folders import save
 from frozen import write_photos
@@ -24,13 +25,16 @@ from loading import picture
 pytest.importorskip("timm")
 PHOTOS = ("+exp=photos", "model.pretrained=false", "runtime.device=cpu")  # the weights do not change the time
 BACKBONES = {"small": "vit_small_patch14_dinov2.lvd142m", "base": "vit_base_patch16_224.augreg_in21k"}
+PATHS = {"plain": "runtime.tune_timm=false", "tuned": "runtime.tune_timm=true", "int16": "runtime.int16=true"}
 
 
-@pytest.mark.parametrize("tuned", [False, True], ids=["plain", "tuned"])
+@pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize(("backbone", "count"), [("small", 64), ("base", 32)])
-def test_backbone_pass(measure, tmp_path, backbone, count, tuned):
+def test_backbone_pass(measure, tmp_path, backbone, count, path):
     """From JPEG files of 512 × 384 to their features, in fp32, with all that a run sets up for it."""
-    settings = (f"model.backbone=timm/{BACKBONES[backbone]}", f"runtime.tune_timm={tuned}")
+    if path == "int16" and (obstacle := int16_obstacle()):
+        pytest.skip(obstacle)
+    settings = (f"model.backbone=timm/{BACKBONES[backbone]}", "runtime.precision=fp32", PATHS[path])
     config, ranks = load_config([*PHOTOS, f"data.root={tmp_path}", *settings]), Ranks(torch.device("cpu"))
     settle_preprocessing(config)
     runtime = resolve_runtime(config, ranks, lambda: 0)

@@ -71,7 +71,7 @@ class FeatureReader:
         starts = range(runtime.ranks.rank * size, len(ids), runtime.ranks.world_size * size)
         piece = size  # the images that the extractors take at once
         if runtime.tune_timm and any(map(is_tunable, extractors)):
-            extractors = [tuned_for_cpu(each, runtime.settings.int16) for each in extractors]
+            extractors = [tuned_for_cpu(each, runtime.int16) for each in extractors]
             most = cpu_batch_size(self._loader.policy.size)
             piece = max(rows for rows in range(1, min(most, size) + 1) if size % rows == 0)
         padded = -(-len(ids) // piece) * piece

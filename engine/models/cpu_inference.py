@@ -1,6 +1,7 @@
 """Rewrites a frozen timm backbone into one that gives the same features sooner, in fp32 on a CPU.
 
-Both rewrites take no time to set up, which compiling or exporting would, so they pay even for one photo.
+The rewrites take no time to set up, which compiling or exporting would, so they pay even for one photo. Only
+the layers in 16-bit integers, which a user must ask for, take a second or two.
 """
 
 from copy import deepcopy

@@ -178,13 +178,15 @@ def _why_tune_timm(settings: RuntimeSettings, device: torch.device, precision: s
 
 
 def _check_int16(config: Config, device: torch.device, precision: str) -> None:
-    obstacle = int16_obstacle()
+    obstacle: str | None
     if device.type != "cpu" or precision != "fp32":
         obstacle = "it needs runtime.device=cpu and runtime.precision=fp32"
     elif not config.runtime.tune_timm:
         obstacle = "it needs runtime.tune_timm=true"
     elif not config.model.backbone.startswith(TIMM_PREFIX):
         obstacle = "it serves only timm backbones"
+    else:
+        obstacle = int16_obstacle()
     if obstacle:
         raise UserError(f"runtime.int16=true cannot run: {obstacle}.")
 

@@ -139,6 +139,10 @@ class Runtime:
     def tune_timm(self) -> bool:
         return self.settings.tune_timm and self.device.type == "cpu" and self.precision == "fp32"
 
+    @property
+    def int16(self) -> bool:
+        return self.settings.int16 and self.tune_timm
+
     def place(self, model: nn.Module) -> None:
         """Move a model to the device, in the run's memory format."""
         if self.settings.sync_batchnorm and self.ranks.world_size > 1:
@@ -175,7 +179,7 @@ class Runtime:
             "fuse_frozen": self.fuse_frozen,
             "winograd": self.winograd,
             "tune_timm": self.tune_timm,
-            "int16": self.settings.int16,
+            "int16": self.int16,
             "given_up": dict(self.given_up),
         }
 

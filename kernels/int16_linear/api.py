@@ -10,7 +10,6 @@ result does not depend on the other rows.
 """
 
 import ctypes
-import shutil
 import subprocess
 from functools import cache
 from pathlib import Path
@@ -27,10 +26,14 @@ _OF_WEIGHTS = [(0, 1, 3), (0, 0, 0), (2, -1, 3), (1, -1, 0), (3, 0, 3), (0, 1, 2
 
 
 def int16_obstacle() -> str | None:
-    """Return why the kernel cannot run on this machine, or None if it can."""
+    """Build the kernel, and return why it cannot run on this machine, or None if it can."""
     if not torch.cpu.get_capabilities().get("avx2"):
         return "this CPU has no AVX2"
-    return None if shutil.which("gcc") else "gcc is not installed"
+    try:
+        _library()
+    except (OSError, subprocess.CalledProcessError) as error:
+        return f"it needs gcc with OpenMP to build its kernel ({error})"
+    return None
 
 
 @cache

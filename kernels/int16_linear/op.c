@@ -2,6 +2,7 @@
 #include <immintrin.h>
 #include <math.h>
 #include <stdint.h>
+#include <string.h>
 
 // A tile's sums fill 12 of the 16 registers. The weights pass once for each block of rows.
 enum { TILE_ROWS = 6, TILE_COLUMNS = 16, BLOCK_ROWS = 44 * TILE_ROWS, PRODUCTS = 7, LENGTH = 32766 };
@@ -26,7 +27,11 @@ void quantize(const float *values, int16_t *integers, float *scales, int64_t row
         for (int i = 0; i < 8; i++)
             if (length < 2.0 * largest[i]) length = 2.0 * largest[i];
         scales[row] = length / LENGTH;  // so a row that is not finite has no finite product
-        const float factor = length ? LENGTH / length : 0;
+        const float factor = LENGTH / length;
+        if (!isnormal(factor)) {  // out-of-range integers would spoil the row that Strassen adds them to
+            memset(integers + row * width, 0, width * sizeof *integers);
+            continue;
+        }
         for (int64_t i = 0; i < width; i += 8) {
             const __m256i rounded = _mm256_cvtps_epi32(_mm256_loadu_ps(source + i) * factor);
             const __m128i low = _mm256_castsi256_si128(rounded), high = _mm256_extracti128_si256(rounded, 1);
@@ -59,14 +64,16 @@ static void four_tiles(const int32_t *inputs, const float *input_scales, const i
                        const float *weight_scales, const float *bias, float *outputs, int64_t columns,
                        int64_t pairs) {
     for (int row = 0; row < 2 * TILE_ROWS; row++)
-        for (int tile = 0; tile < 2; tile++) __builtin_prefetch(outputs + row * columns + tile * TILE_COLUMNS);
+        for (int tile = 0; tile < 2; tile++)
+            __builtin_prefetch(outputs + row * columns + tile * TILE_COLUMNS);
     Sums products[PRODUCTS][TILE_ROWS][2];
     for (int n = 0; n < PRODUCTS; n++)
         multiply(inputs + n * TILE_ROWS * pairs, weights + n * TILE_COLUMNS * pairs, pairs, products[n]);
     for (int row = 0; row < TILE_ROWS; row++)
         for (int half = 0; half < 2; half++) {
 #define M(n) products[n - 1][row][half]
-            const Sums tiles[4] = {M(1) + M(4) - M(5) + M(7), M(3) + M(5), M(2) + M(4), M(1) - M(2) + M(3) + M(6)};
+            const Sums tiles[4] = {M(1) + M(4) - M(5) + M(7), M(3) + M(5),
+                                   M(2) + M(4), M(1) - M(2) + M(3) + M(6)};
 #pragma GCC unroll 4
             for (int tile = 0; tile < 4; tile++) {
                 const int y = tile / 2 * TILE_ROWS + row, x = tile % 2 * TILE_COLUMNS + 8 * half;

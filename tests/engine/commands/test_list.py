@@ -68,7 +68,8 @@ def test_reproduced_means_that_whole_runs_came_near_the_paper(record, capsys):
     record("cifar100_der", "cifar100_der split=10-10", 63, 75)  # the paper has 65.22 and 75.36
     record("cifar100_der", "cifar100_der split=10-10", 66, 75, seed=2)
     record("cifar100_der_cpns", "cifar100_der_cpns split=10-10", 64.21, 77)  # 66.21 and 76.93
-    record("cifar100_ranpac", "cifar100_ranpac split=10-10", 89.5, 93)  # 89.0
+    in_integers = "cpns train +exp=cifar100_ranpac seed=1 runtime.int16=true"
+    record("cifar100_ranpac", "cifar100_ranpac split=10-10", 89.5, 93, command=in_integers)  # 89.0
     record("cifar100_lucir", "cifar100_lucir split=50-10", 50, 60)  # no figure
     record("cifar100_quick", None, 60, 70)
     record("cifar100_tagfex scenario.max_tasks=1", "cifar100_tagfex split=10-10", 95, 95)
