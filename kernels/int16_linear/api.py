@@ -20,9 +20,6 @@ from torch import Tensor, nn
 
 _TILE_ROWS, _TILE_COLUMNS = 6, 16  # as in op.c
 _WIDTH_STEP = 2 * _TILE_COLUMNS
-# Strassen's seven operands, each as (a quarter, a sign, another quarter). Quarters are numbered row by row.
-_OF_INPUTS = [(0, 1, 3), (2, 1, 3), (0, 0, 0), (3, 0, 3), (0, 1, 1), (2, -1, 0), (1, -1, 3)]
-_OF_WEIGHTS = [(0, 1, 3), (0, 0, 0), (2, -1, 3), (1, -1, 0), (3, 0, 3), (0, 1, 2), (1, 1, 3)]
 
 
 def int16_obstacle() -> str | None:
@@ -40,7 +37,8 @@ def int16_obstacle() -> str | None:
 def _library() -> ctypes.CDLL:
     with TemporaryDirectory() as folder:
         source, library = Path(__file__).with_name("op.c"), Path(folder) / "op.so"
-        flags = ["-O2", "-mavx2", "-fopenmp", "-shared", "-fPIC"]
+        # Those two passes would reorder the sums, which then no longer fit the registers.
+        flags = ["-O2", "-fno-tree-reassoc", "-fno-tree-ter", "-mavx2", "-fopenmp", "-shared", "-fPIC"]
         subprocess.run(["gcc", *flags, source, "-o", library, "-lm"], check=True)
         return ctypes.CDLL(str(library))
 
@@ -50,23 +48,19 @@ def _call(function: str, tensors: list[Tensor], sizes: list[int]) -> None:
     getattr(_library(), function)(*pointers, *map(ctypes.c_int64, sizes))
 
 
-def _operands(values: Tensor, tile: int, table: list[tuple[int, int, int]]) -> tuple[Tensor, Tensor]:
+def _pack(values: Tensor, is_weight: bool) -> tuple[Tensor, Tensor]:
     """Round `values` [rows, K], which count as padded to whole groups of two tiles of rows.
 
-    Return Strassen's operands as pairs of integers, [groups, 7, tile, K / 4], and each row's scale.
+    Return Strassen's operands as pairs of integers, [groups, 7, K / 32, tile, 8], and each row's scale.
     """
     if (values.dtype, values.device.type) != (torch.float32, "cpu"):
         raise ValueError(f"The int16 kernel takes fp32 on a CPU, not {values.dtype} on {values.device}.")
-    (rows, width), groups = values.shape, -(-len(values) // (2 * tile))
-    integers = values.new_empty(groups * 2 * tile, width, dtype=torch.int16)
-    integers[rows:], scales = 0, values.new_zeros(len(integers))
-    _call("quantize", [values.contiguous(), integers, scales], [rows, width])
-    halves = integers.view(groups, 2, tile, 2, width // 2).unbind(1)
-    quarters = [quarter for half in halves for quarter in half.unbind(2)]
-    operands = integers.new_empty(groups, len(table), tile, width // 2)
-    for operand, (first, sign, second) in zip(operands.unbind(1), table, strict=True):
-        torch.add(quarters[first], quarters[second], alpha=sign, out=operand)
-    return operands.view(torch.int32), scales
+    (rows, width), tile = values.shape, _TILE_COLUMNS if is_weight else _TILE_ROWS
+    groups = -(-rows // (2 * tile))
+    operands = values.new_empty(groups, 7, width // 32, tile, 8, dtype=torch.int32)
+    scales = values.new_empty(groups * 2 * tile)
+    _call("pack", [values.contiguous(), operands, scales], [rows, width, tile, is_weight])
+    return operands, scales
 
 
 class Int16Linear(nn.Linear):
@@ -81,13 +75,13 @@ class Int16Linear(nn.Linear):
             raise ValueError(f"The int16 kernel needs widths that {_WIDTH_STEP} divides, not {linear}.")
         super().__init__(linear.in_features, linear.out_features, device="meta")
         self.weight, self.bias = linear.weight, linear.bias  # some models read them directly
-        operands, scales = _operands(self.weight.detach(), _TILE_COLUMNS, _OF_WEIGHTS)
+        operands, scales = _pack(self.weight.detach(), is_weight=True)
         bias = torch.zeros_like(scales) if self.bias is None else self.bias.detach().float().contiguous()
         self._packed = [operands.mT.contiguous(), scales, bias]  # as buffers, a cast could break their layout
 
     def forward(self, inputs: Tensor) -> Tensor:
         flat = inputs.reshape(inputs.shape[:-1].numel(), self.in_features)
-        operands, scales = _operands(flat, _TILE_ROWS, _OF_INPUTS)
+        operands, scales = _pack(flat, is_weight=False)
         outputs = flat.new_empty(len(scales), self.out_features)
-        _call("linear", [operands, scales, *self._packed, outputs], [*outputs.shape, operands.shape[-1]])
+        _call("linear", [operands, scales, *self._packed, outputs], [*outputs.shape, self.in_features // 4])
         return outputs[: len(flat)].view(*inputs.shape[:-1], self.out_features)
