@@ -34,9 +34,11 @@ def _preset_of(record: dict[str, Any]) -> str | None:
     """Return the published preset and split that a run equals, or else the preset that its command names.
 
     A command with a further setting counts for neither, since `scenario.max_tasks` is not in a recipe. Only
-    settings of the runtime may follow the seed.
+    `run.*` and `runtime.*` may follow the seed.
     """
-    command = re.fullmatch(r"[^+]* \+exp=(\w+)( split=\S+)? seed=\d+( runtime\.\S+)*", record["command"])
+    command = re.fullmatch(
+        r"[^+]* \+exp=(\w+)( split=\S+)? seed=\d+( (run|runtime)\.\S+)*", record["command"]
+    )
     if not command or not record["finished"] or record.get("partial_benchmark"):
         return None
     return record.get("preset") or command[1] + (command[2] or "")

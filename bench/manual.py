@@ -111,12 +111,15 @@ class Tables:
         def scores(rule: dict[str, float] | None) -> str:
             return f"{rule['avg']:.2f} / {rule['last']:.2f}" if rule else ""
 
+        def arguments(command: str) -> str:
+            return re.sub(r" (run|runtime)\.\S+", "", command.partition("+exp=")[2])
+
         def arithmetic(runtime: dict[str, Any]) -> str:
             return "int16" if runtime.get("int16") else runtime["precision"]
 
         rows = (
             [
-                f"`{run['command'].partition('+exp=')[2]}`",
+                f"`{arguments(run['command'])}`",
                 scores(run),
                 scores(run.get("nme")),
                 f"{run['pflop']:.2f}",
