@@ -3,3 +3,7 @@ cifar100_quick:
   avg: 75.81
   last: 66.72
   seeds: [1]
+cifar100_simplecil split=5-5:
+  avg: 87.57
+  last: 81.29
+  seeds: [1]
