@@ -16,7 +16,7 @@ from cpns.engine.runs.data import make_loader
 from cpns.engine.runs.preprocessing import settle_preprocessing
 from cpns.engine.runtime.choices import resolve_runtime
 from cpns.engine.runtime.ranks import Ranks
-from cpns.kernels.int16_linear.api import int16_obstacle
+from cpns.kernels.int16_linear.api import LIBRARY as INT16_LIBRARY
 from cpns.pipelines.index import ImageSet
 from folders import save
 from frozen import write_photos
@@ -32,7 +32,7 @@ PATHS = {"plain": "runtime.tune_timm=false", "tuned": "runtime.tune_timm=true", 
 @pytest.mark.parametrize(("backbone", "count"), [("small", 64), ("base", 32)])
 def test_backbone_pass(measure, tmp_path, backbone, count, path):
     """From JPEG files of 512 × 384 to their features, in fp32, with all that a run sets up for it."""
-    if path == "int16" and (obstacle := int16_obstacle()):
+    if path == "int16" and (obstacle := INT16_LIBRARY.obstacle):
         pytest.skip(obstacle)
     settings = (f"model.backbone=timm/{BACKBONES[backbone]}", "runtime.precision=fp32", PATHS[path])
     config, ranks = load_config([*PHOTOS, f"data.root={tmp_path}", *settings]), Ranks(torch.device("cpu"))

@@ -14,7 +14,7 @@ from cpns.engine.runtime.apex import apex_fused_sgd
 from cpns.engine.runtime.ranks import Ranks
 from cpns.engine.runtime.runtime import Runtime, has_precision
 from cpns.kernels.backend import resolve_backend
-from cpns.kernels.int16_linear.api import int16_obstacle
+from cpns.kernels.int16_linear.api import LIBRARY as INT16_LIBRARY
 
 log = logging.getLogger("cpns")
 _STEPS_WORTH_COMPILING = 5_000  # it costs about a minute
@@ -186,7 +186,7 @@ def _check_int16(config: Config, device: torch.device, precision: str) -> None:
     elif not config.model.backbone.startswith(TIMM_PREFIX):
         obstacle = "it serves only timm backbones"
     else:
-        obstacle = int16_obstacle()
+        obstacle = INT16_LIBRARY.obstacle
     if obstacle:
         raise UserError(f"runtime.int16=true cannot run: {obstacle}.")
 

@@ -9,43 +9,17 @@ One level of Strassen's algorithm saves an eighth of the multiplications. In int
 result does not depend on the other rows.
 """
 
-import ctypes
-import subprocess
-from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor, nn
 
+from cpns.kernels.native import NativeLibrary
+
+# Those two passes would reorder the sums, which then no longer fit the registers.
+LIBRARY = NativeLibrary(Path(__file__).with_name("op.c"), "-fno-tree-reassoc", "-fno-tree-ter")
 _TILE_ROWS, _TILE_COLUMNS = 6, 16  # as in op.c
 _WIDTH_STEP = 2 * _TILE_COLUMNS
-
-
-def int16_obstacle() -> str | None:
-    """Build the kernel, and return why it cannot run on this machine, or None if it can."""
-    if not torch.cpu.get_capabilities().get("avx2"):
-        return "this CPU has no AVX2"
-    try:
-        _library()
-    except (OSError, subprocess.CalledProcessError) as error:
-        return f"it needs gcc with OpenMP to build its kernel ({error})"
-    return None
-
-
-@cache
-def _library() -> ctypes.CDLL:
-    with TemporaryDirectory() as folder:
-        source, library = Path(__file__).with_name("op.c"), Path(folder) / "op.so"
-        # Those two passes would reorder the sums, which then no longer fit the registers.
-        flags = ["-O2", "-fno-tree-reassoc", "-fno-tree-ter", "-mavx2", "-fopenmp", "-shared", "-fPIC"]
-        subprocess.run(["gcc", *flags, source, "-o", library, "-lm"], check=True)
-        return ctypes.CDLL(str(library))
-
-
-def _call(function: str, tensors: list[Tensor], sizes: list[int]) -> None:
-    pointers = (ctypes.c_void_p(each.data_ptr()) for each in tensors)
-    getattr(_library(), function)(*pointers, *map(ctypes.c_int64, sizes))
 
 
 def _pack(values: Tensor, is_weight: bool) -> tuple[Tensor, Tensor]:
@@ -59,7 +33,7 @@ def _pack(values: Tensor, is_weight: bool) -> tuple[Tensor, Tensor]:
     groups = -(-rows // (2 * tile))
     operands = values.new_empty(groups, 7, width // 32, tile, 8, dtype=torch.int32)
     scales = values.new_empty(groups * 2 * tile)
-    _call("pack", [values.contiguous(), operands, scales], [rows, width, tile, is_weight])
+    LIBRARY.call("pack", [values.contiguous(), operands, scales], [rows, width, tile, is_weight])
     return operands, scales
 
 
@@ -83,5 +57,7 @@ class Int16Linear(nn.Linear):
         flat = inputs.reshape(inputs.shape[:-1].numel(), self.in_features)
         operands, scales = _pack(flat, is_weight=False)
         outputs = flat.new_empty(len(scales), self.out_features)
-        _call("linear", [operands, scales, *self._packed, outputs], [*outputs.shape, self.in_features // 4])
+        LIBRARY.call(
+            "linear", [operands, scales, *self._packed, outputs], [*outputs.shape, self.in_features // 4]
+        )
         return outputs[: len(flat)].view(*inputs.shape[:-1], self.out_features)

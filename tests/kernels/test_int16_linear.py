@@ -5,9 +5,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from cpns.kernels.int16_linear.api import Int16Linear, int16_obstacle
+from cpns.kernels.int16_linear.api import LIBRARY, Int16Linear
 
-pytestmark = pytest.mark.skipif(bool(int16_obstacle()), reason="needs AVX2 and gcc")
+pytestmark = pytest.mark.skipif(bool(LIBRARY.obstacle), reason="needs AVX2 and gcc")
 
 
 def layer_of(weight, bias=None):

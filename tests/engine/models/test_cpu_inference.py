@@ -14,14 +14,14 @@ from cpns.engine.models import cpu_inference
 from cpns.engine.models.backbones import Extractor
 from cpns.engine.models.cpu_inference import PointwiseLinear, tuned_for_cpu
 from cpns.engine.models.pretrained import TimmBackbone
-from cpns.kernels.int16_linear import api as int16_api
-from cpns.kernels.int16_linear.api import Int16Linear, int16_obstacle
+from cpns.kernels.int16_linear.api import LIBRARY, Int16Linear
+from cpns.kernels.native import NativeLibrary
 from frozen import train_on, write_photos
 from support import checkpoint_of
 
 timm = pytest.importorskip("timm")
 VIT = ("model.backbone=timm/test_vit", "model.pretrained=false", "data.image_size=32")
-needs_int16 = pytest.mark.skipif(bool(int16_obstacle()), reason="needs AVX2 and gcc")
+needs_int16 = pytest.mark.skipif(bool(LIBRARY.obstacle), reason="needs AVX2 and gcc")
 
 
 def extractor_of(name, **options):
@@ -122,7 +122,8 @@ def test_a_layer_that_the_integer_kernel_cannot_take_stays_in_fp32():
 )
 def test_a_run_that_cannot_use_integers_says_why(tmp_path, monkeypatch, settings, cause):
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(int16_api, "_library", int16_api._library.__wrapped__)
+    unbuilt = NativeLibrary(tmp_path / "op.c")
+    monkeypatch.setattr("cpns.engine.runtime.choices.INT16_LIBRARY", unbuilt)
     data = write_photos(tmp_path / "data", "ant bee", range(5))
     with pytest.raises(UserError, match=f"runtime.int16=true cannot run: .*({cause})"):
         train_on(data, tmp_path / "run", *settings, "method=ncm", "runtime.int16=true")

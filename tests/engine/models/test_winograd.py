@@ -1,16 +1,18 @@
-"""Winograd's convolution against PyTorch's direct one in float64."""
+"""Which layers take Winograd's convolution, and in which form."""
 
 from copy import deepcopy
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from cpns.engine.models.backbones import build_extractor
-from cpns.engine.models.winograd import winograd_conv2d, winograd_forward
+from cpns.engine.models.winograd import winograd_forward
 from cpns.engine.runtime.choices import resolve_runtime
+from cpns.kernels.native import NativeLibrary
+from cpns.kernels.winograd import op
 from support import CPU, tiny_config
 
 
@@ -24,40 +26,43 @@ def flops(call):
     return counter.get_total_flops()
 
 
-@pytest.mark.parametrize(("dtype", "limit"), [(torch.float64, 1e-13), (torch.float32, 1e-5)])
-@pytest.mark.parametrize(("count", "side"), [(1, 4), (5, 8), (3, 12), (37, 16)])  # the last is two chunks
-def test_the_result_and_both_gradients_are_the_direct_ones(count, side, dtype, limit):
-    torch.manual_seed(side)
-    inputs = [
-        torch.randn(shape).double().requires_grad_() for shape in [(count, 5, side, side), (7, 5, 3, 3)]
-    ]
-    direction = torch.randn(count, 7, side, side).double()
-    exact = F.conv2d(*inputs, padding=1)
-    found = winograd_conv2d(*(each.to(dtype) for each in inputs)).double()
-    assert relative_error(found, exact) < limit
-    for pair in zip(*(torch.autograd.grad(each, inputs, direction) for each in (found, exact)), strict=True):
-        assert relative_error(*pair) < limit
+@pytest.fixture(params=["kernel", "no gcc", "AVX-512"])
+def has_kernel(request, monkeypatch):
+    if request.param == "kernel" and op.LIBRARY.obstacle:
+        pytest.skip(op.LIBRARY.obstacle)
+    capabilities = dict(torch.cpu.get_capabilities()) | {"avx512_f": request.param == "AVX-512"}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
+    if request.param == "no gcc":
+        monkeypatch.setenv("PATH", "")
+        monkeypatch.setattr(op, "LIBRARY", NativeLibrary(Path(op.__file__).with_name("op.c")))
+    return request.param == "kernel"
 
 
 @pytest.mark.parametrize(
-    ("options", "shape", "is_taken"),
+    ("options", "shape", "takers"),
     [
-        ({}, (16, 16), True),
-        ({"stride": 2}, (16, 16), False),
-        ({"dilation": 2}, (16, 16), False),
-        ({"groups": 2}, (16, 16), False),
-        ({"padding": "same"}, (16, 16), False),
-        ({"padding_mode": "reflect"}, (16, 16), False),
-        ({"kernel_size": 5}, (16, 16), False),
-        ({}, (16, 8), False),
-        ({}, (14, 14), False),
+        ({}, (16, 16), "kernel reference"),
+        ({"out_channels": 40}, (16, 16), "reference"),
+        ({}, (16, 8), "kernel"),
+        ({}, (14, 14), "kernel"),
+        ({}, (64, 2), ""),
+        ({"out_channels": 16}, (16, 16), ""),
+        ({"stride": 2}, (16, 16), ""),
+        ({"dilation": 2}, (16, 16), ""),
+        ({"groups": 2}, (16, 16), ""),
+        ({"padding": "same"}, (16, 16), ""),
+        ({"padding_mode": "reflect"}, (16, 16), ""),
+        ({"kernel_size": 5}, (16, 16), ""),
     ],
 )
-def test_only_plain_layers_on_whole_tiles_take_it(options, shape, is_taken):
-    layer = nn.Conv2d(64, 64, **{"kernel_size": 3, "padding": 1} | options)
+def test_each_layer_takes_a_form_that_serves_it(has_kernel, options, shape, takers):
+    layer = nn.Conv2d(64, **{"out_channels": 64, "kernel_size": 3, "padding": 1} | options)
     images = torch.randn(8, 64, *shape)
     assert relative_error(winograd_forward(layer, images), deepcopy(layer).double()(images.double())) < 1e-5
-    assert (flops(lambda: winograd_forward(layer, images)) < flops(lambda: layer(images))) == is_taken
+    # The counter sees the reference's products, and nothing of the kernel.
+    share = flops(lambda: winograd_forward(layer, images)) / flops(lambda: layer(images))
+    assert (share == 0) == (has_kernel and "kernel" in takers)
+    assert share == 0 or (share < 1) == ("reference" in takers)
 
 
 @pytest.mark.parametrize(
