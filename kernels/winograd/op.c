@@ -161,10 +161,10 @@ static void multiply_transposed(const float *tiles, const float *gradients, floa
 
 // Convolve `x` with the filters `g` into `y`. `v`, `u` and `m` have room for their transforms.
 void convolve(float *x, float *g, float *y, float *v, float *u, float *m, int64_t images, int64_t height,
-              int64_t width, int64_t inputs, int64_t outputs) {
+              int64_t width, int64_t inputs, int64_t outputs, int64_t threads) {
     const Maps from = {x, images, height, width, inputs}, to = {y, images, height, width, outputs};
     const Points tiles = {v, CHUNK, inputs}, filters = {u, inputs, outputs}, products = {m, CHUNK, outputs};
-#pragma omp parallel
+#pragma omp parallel num_threads(threads)
     {
 #pragma omp for
         for (int64_t input = 0; input < inputs; input++)
@@ -191,10 +191,10 @@ void convolve(float *x, float *g, float *y, float *v, float *u, float *m, int64_
 // Find the gradient `g` of the filters from `x` and the gradient `y` of their result.
 // It is Gᵀ [Σ (Bᵀ x B) ⊙ (A y Aᵀ)] G, summed over the tiles in the same order on any number of threads.
 void correlate(float *x, float *g, float *y, float *v, float *u, float *m, int64_t images, int64_t height,
-               int64_t width, int64_t inputs, int64_t outputs) {
+               int64_t width, int64_t inputs, int64_t outputs, int64_t threads) {
     const Maps from = {x, images, height, width, inputs}, to = {y, images, height, width, outputs};
     const Points tiles = {v, CHUNK, inputs}, filters = {u, inputs, outputs}, products = {m, CHUNK, outputs};
-#pragma omp parallel
+#pragma omp parallel num_threads(threads)
     {
 #pragma omp for
         for (int64_t n = 0; n < POINTS; n++) memset(at_point(filters, n), 0, inputs * outputs * sizeof *u);

@@ -25,7 +25,7 @@ def _launch(function: str, images: Tensor, weight: Tensor, results: Tensor) -> N
     sizes = (_CHUNK * inputs, inputs * outputs, _CHUNK * outputs)
     transforms = [images.new_empty(_POINTS, size + BLOCK) for size in sizes]
     tensors = [each.contiguous() for each in ordered] + transforms
-    LIBRARY.call(function, tensors, [count, height, width, inputs, outputs])
+    LIBRARY.call(function, tensors, [count, height, width, inputs, outputs, torch.get_num_threads()])
 
 
 def _backwards(weight: Tensor) -> Tensor:
