@@ -35,6 +35,11 @@ STEPS = {
     "That share with `steps_ahead=0`": "share_with[steps_ahead=0]",
     "That share with `cuda_graph=false`": "share_with[cuda_graph=false]",
 }
+CPNS_FORMS = {
+    "cifar100_quick_fifth": "None",
+    "cifar100_quick_fifth_cpns": "The paper's settings",
+    "cifar100_quick_fifth_epsilon": "`epsilon=0.001`",
+}
 TESTS = {
     "engine-tests": "Every method, resuming, half precision, compiling, CUDA graphs and fallbacks",
     "kernel-tests": "The Triton kernels",
@@ -51,10 +56,14 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "".join([lines[0], "|---" * len(header) + "|\n", *lines[1:]]) if lines[1:] else ""
 
 
+def scores(rule: dict[str, float] | None) -> str:
+    return f"{rule['avg']:.2f} / {rule['last']:.2f}" if rule else ""
+
+
 class Tables:
     def __init__(self, folder: Path) -> None:
         self._jobs = {path.stem: evidence.read(path) for path in sorted(folder.glob("gpu/*.json"))}
-        self._runs = [evidence.read(path) for path in sorted(folder.glob("*-seed*.json"))]
+        self._runs = {path.stem: evidence.read(path) for path in sorted(folder.glob("*-seed*.json"))}
         self._cases = {
             name.rpartition("::test_")[2]: case
             for job in self._jobs.values()
@@ -108,9 +117,6 @@ class Tables:
         return table(["Tests", "State"], ([what, state(name)] for name, what in TESTS.items()))
 
     def runs(self) -> str:
-        def scores(rule: dict[str, float] | None) -> str:
-            return f"{rule['avg']:.2f} / {rule['last']:.2f}" if rule else ""
-
         def arguments(command: str) -> str:
             return re.sub(r" (run|runtime)\.\S+", "", command.partition("+exp=")[2])
 
@@ -126,17 +132,27 @@ class Tables:
                 f"{run['origin']['hardware']}, {arithmetic(run['runtime'])}",
                 str(run["runtime"]["ranks"]),
             ]
-            for run in self._runs
+            for run in self._runs.values()
+            if run["evaluated_on"] == "test"
         )
         return table(["`cpns train +exp=`", "Avg / Last", "By NME", "PFLOP", "On", "Ranks"], rows)
 
+    def cpns(self) -> str:
+        rows = []
+        for name, label in CPNS_FORMS.items():
+            runs = [self._runs.get(f"{name}-seed{seed}") for seed in (1, 2)]
+            if runs[0]:
+                cells = [scores(run[rule]) if run else MISSING for rule in ("head", "nme") for run in runs]
+                rows.append([label, *cells, f"{runs[0]['pflop']:.3f}"])
+        return table(["CPNS", "Head, seed 1", "Seed 2", "NME, seed 1", "Seed 2", "PFLOP"], rows)
+
 
 def draw_arithmetic(folder: Path, out: Path) -> None:
-    """Draw the runs of `cifar100_quick` without a plug-in beside the published methods, as a report does."""
+    """Draw the test scores of plain `cifar100_quick` beside the published methods, as a report does."""
     runs = []
     for path in sorted(folder.glob("cifar100_quick*-seed*.json")):
         record = evidence.read(path) | {"name": path.stem.rpartition("-seed")[0]}
-        if record["plugin"] == "none":
+        if (record["plugin"], record["evaluated_on"]) == ("none", "test"):
             runs.append(Run(path, path.stem, effective_settings(record["recipe"]), record))
     with figure_style():
         write_figure(next(accuracy_against_arithmetic(make_rows(runs))), out)

@@ -1,5 +1,6 @@
 """A step of `cifar100_quick`, with its augmentation, bank and optimiser, against the CPU's peak."""
 
+import math
 from contextlib import closing
 
 import numpy as np
@@ -18,6 +19,18 @@ from workloads import DEVICE, ON_GPU, stage_workload
 # A narrower network with strides, for comparison.
 UNTUNED = "cifar100_strong method=der model.backbone=convnet model.widths=[32,64,128,128,256,256] "
 UNTUNED += "model.strides=[1,2,2,1,2,1] augment.cutout=8 train.batch_size=128"
+
+
+def winograd_flops(images, results):
+    """Count the kernel's products between maps of these shapes, and leave out its transforms."""
+    count, inputs, height, width = images
+    return 2 * 36 * count * math.ceil(height / 4) * math.ceil(width / 4) * inputs * results[1]
+
+
+KERNELS = {
+    torch.ops.cpns.winograd_convolve: lambda images, _, out_shape: winograd_flops(images, out_shape),
+    torch.ops.cpns.winograd_correlate: lambda images, gradient, out_shape: winograd_flops(images, gradient),
+}
 
 
 @pytest.mark.skipif(ON_GPU, reason="the FLOP counter cannot see into a captured step")
@@ -40,7 +53,7 @@ def test_step_at_the_tenth_task(measure, preset, winograd):
             (pixels,) = loader.batches(images, [Request(np.arange(size), seeds)])
             load.step(pixels, load.labels, bank[torch.randint(len(bank), (size,))])
 
-        with FlopCounterMode(display=False) as counter:
+        with FlopCounterMode(display=False, custom_mapping=KERNELS) as counter:
             step()
         flops = counter.get_total_flops()
         measure(lambda: [step() for _ in range(4)], items=size, steps=4, flops=flops, runtime=runtime)

@@ -129,8 +129,18 @@ def test_the_manual_shows_what_the_records_hold(page):
 
 def test_without_records_the_manual_gives_no_figure(tmp_path):
     tables = manual.Tables(tmp_path)
-    assert tables.steps() == tables.runs() == "" and tables.targets().count("not measured") == 4
+    assert (
+        tables.steps() == tables.runs() == tables.cpns() == "" and tables.targets().count("not measured") == 4
+    )
     assert "passed" not in tables.tests()
+
+
+def test_scores_on_validation_images_stand_only_in_the_table_of_cpns(tmp_path):
+    scores = {"head": {"avg": 70, "last": 60}, "nme": {"avg": 65, "last": 55}, "pflop": 0.5}
+    evidence.write(tmp_path / "cifar100_quick_fifth-seed1.json", scores | {"evaluated_on": "validation"})
+    tables = manual.Tables(tmp_path)
+    assert tables.runs() == ""
+    assert "| None | 70.00 / 60.00 | not measured | 65.00 / 55.00 | not measured | 0.500 |" in tables.cpns()
 
 
 def test_the_estimate_counts_every_step_of_the_command():
