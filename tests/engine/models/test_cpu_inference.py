@@ -2,6 +2,7 @@
 
 import json
 from copy import deepcopy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from cpns.engine.models import cpu_inference
 from cpns.engine.models.backbones import Extractor
 from cpns.engine.models.cpu_inference import PointwiseLinear, tuned_for_cpu
 from cpns.engine.models.pretrained import TimmBackbone
+from cpns.kernels import int16_linear
 from cpns.kernels.int16_linear.api import LIBRARY, Int16Linear
 from cpns.kernels.native import NativeLibrary
 from frozen import train_on, write_photos
@@ -122,7 +124,7 @@ def test_a_layer_that_the_integer_kernel_cannot_take_stays_in_fp32():
 )
 def test_a_run_that_cannot_use_integers_says_why(tmp_path, monkeypatch, settings, cause):
     monkeypatch.setenv("PATH", str(tmp_path))
-    unbuilt = NativeLibrary(tmp_path / "op.c")
+    unbuilt = NativeLibrary(Path(int16_linear.__file__).with_name("op.c"))
     monkeypatch.setattr("cpns.engine.runtime.choices.INT16_LIBRARY", unbuilt)
     data = write_photos(tmp_path / "data", "ant bee", range(5))
     with pytest.raises(UserError, match=f"runtime.int16=true cannot run: .*({cause})"):
