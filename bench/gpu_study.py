@@ -20,8 +20,7 @@ import evidence
 # These runs choose a default, so they are scored on validation images.
 _FIFTH = "cifar100_quick train.epoch_scale=0.2 bank.views=2 data.validation=0.1"
 # Its first stage has no exemplars, so it takes more epochs for the same arithmetic.
-_PAPER = "plugin.intra_epochs=30 plugin.joint_epochs=45"
-_EPSILON = "plugin.epsilon=0.001 plugin.lam=2 plugin.intra_replay=true"
+_PAPER = "plugin.lam=0.5 plugin.intra_replay=false plugin.intra_epochs=30 plugin.joint_epochs=45"
 # The estimated minutes on an H100 of each method on a pretrained ViT, for each of these datasets.
 _VIT_DATASETS = ("cifar100", "cub200", "imagenet_r", "imagenet_a")
 _VIT_MINUTES = {
@@ -39,7 +38,7 @@ _RUNS = [
     *((f"cifar100_{head}", f"cifar100_{head}", 2, 1) for head in ("simplecil", "ncm", "ridge", "ranpac")),
     ("cifar100_quick_fifth", _FIFTH, 1, 2),
     ("cifar100_quick_fifth_cpns", f"{_FIFTH} plugin=cpns {_PAPER}", 1, 2),
-    ("cifar100_quick_fifth_epsilon", f"{_FIFTH} plugin=cpns {_EPSILON}", 1, 2),
+    ("cifar100_quick_fifth_epsilon", f"{_FIFTH} plugin=cpns plugin.epsilon=0.001", 1, 2),
     ("cifar100_strong", "cifar100_strong", 5, 3),
     ("cifar100_der", "cifar100_der", 8, 3),
     ("cifar100_der_cpns", "cifar100_der_cpns", 12, 3),

@@ -186,7 +186,7 @@ class CodaPromptSettings(MethodSettings):
 
 @dataclass
 class CpnsSettings(MethodSettings):
-    lam: float = setting(0.5, NOT_NEGATIVE)
+    lam: float = setting(2.0, NOT_NEGATIVE)
     gamma: float = setting(1.0, NOT_NEGATIVE)
     beta: float = setting(0.05, NOT_NEGATIVE)
     surrogate: str = setting("probability", one_of("probability", "log"))
@@ -195,7 +195,7 @@ class CpnsSettings(MethodSettings):
     objective: str = setting("default", one_of("default", "literal"))
     epsilon: float | None = setting(None, POSITIVE)
     intra: bool = True
-    intra_replay: bool = False
+    intra_replay: bool = True
     inter: bool = True
     staged: bool = True
     intra_epochs: int = setting(100, POSITIVE, follows="train.later.epochs")

@@ -26,6 +26,11 @@ published:
     when: {method: [tagfex_p], dataset: &large [imagenet100, imagenet1k, cub200]}
     set: {method: {prune_rate: 0.78}}
 
+  # The plug-in's own defaults are those that did best on validation images.
+  cpns:
+    when: {plugin: [cpns]}
+    set: {plugin: {lam: 0.5, intra_replay: false}}
+
   # FOSTER, from its official code.
   foster:
     when: {method: [foster]}
@@ -248,7 +253,7 @@ vit:
   finetune:
     when: {method: [finetune, joint]}
     set: {train: {first: &gentle {<<: *five, lr: 1.0e-3}, later: *gentle}}
-  cpns: {when: {plugin: [cpns]}, set: {plugin: {intra_epochs: 3, projector: {epochs: 1}}}}
+  cpns: {when: {plugin: [cpns]}, set: {plugin: {lam: 0.5, intra_epochs: 3, projector: {epochs: 1}}}}
 # The methods that train inside a ViT keep their published schedules on a user's photos.
 photos:
   adapters:

@@ -6,16 +6,13 @@ from tempfile import TemporaryDirectory
 from support import PAIRS, ROOT, logged, train
 
 FILE = ROOT / "tests/fixtures/pinned.json"
-AS_RECORDED = {
-    "cafeboost": ["plugin.condition_on_task=false"],
-    "cpns": ["plugin.lam=2", "plugin.intra_replay=true"],
-}
 
 
 def curves(folder, method, plugin):
     """Each loss term at every step of three tasks. The rate is low, so that rounding does not grow."""
     slowly = ("train.first.lr=0.01", "train.later.lr=0.01", "train.max_steps=2", "run.log_every=1")
-    train(folder, f"method={method}", f"plugin={plugin}", *slowly, *AS_RECORDED.get(plugin, ()))
+    as_recorded = ["plugin.condition_on_task=false"] * (plugin == "cafeboost")
+    train(folder, f"method={method}", f"plugin={plugin}", *slowly, *as_recorded)
     steps = ("accuracy/", "indicator")  # these jump where two logits tie
     return {tag: values for tag, values in logged(folder).items() if not any(word in tag for word in steps)}
 

@@ -41,7 +41,6 @@ TINY = (
     *("scenario.max_tasks=3", "memory.total=30", "data.workers=0"),
 )
 SMALLEST = ("model.widths=[4,8]", "scenario.max_tasks=2", "memory.total=8", "run.held_out_per_class=2")
-AS_STORED = (*SMALLEST, "plugin.lam=2", "plugin.intra_replay=true")  # the fixtures that have CPNS
 ON_CPU = ("runtime.device=cpu", "runtime.precision=fp32")
 
 

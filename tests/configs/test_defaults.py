@@ -132,7 +132,7 @@ def test_a_name_stays_text(name):
 
 def test_a_name_can_still_refer_to_a_setting():
     found = load_config(["+exp=demo", "run.name=${x} ${seed} ${plugin.lam}", "scenario.classes=['${x}',b]"])
-    assert (found.run.name, found.scenario.classes) == ("${x} 1 0.5", ["${x}", "b"])
+    assert (found.run.name, found.scenario.classes) == ("${x} 1 2.0", ["${x}", "b"])
 
 
 def test_a_tilde_that_is_no_user_is_part_of_the_name():

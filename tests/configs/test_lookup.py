@@ -23,10 +23,10 @@ from cpns.engine.runs import lookup
 from cpns.engine.runs.preprocessing import settle_preprocessing
 from cpns.engine.storage.run_folder import RunFolder
 from folders import SMALL, command, write_classes
-from support import AS_STORED, ON_CPU, ROOT, TINY, finish, results_of, start_torchrun
+from support import ON_CPU, ROOT, SMALLEST, TINY, finish, results_of, start_torchrun
 
 OWN = ("+exp=folder", "data.root=photos", "model.backbone=convnet")
-FIXTURES = (*TINY, *AS_STORED, *ON_CPU)  # the command of the stored runs
+FIXTURES = (*TINY, *SMALLEST, *ON_CPU)  # the command of the stored runs
 composed = cache(load_config)
 
 

@@ -33,10 +33,10 @@ def test_the_first_task_has_an_intra_head_of_its_own():
 @pytest.mark.parametrize(
     ("override", "expected"),
     [
-        ("seed=1", [("intra", 3, False), ("projector", 1, True), ("joint", 20, True)]),
-        ("plugin.intra_replay=true", [("intra", 3, True), ("projector", 1, True), ("joint", 20, True)]),
-        ("plugin.intra=false", [("intra", 3, False), ("projector", 1, True), ("joint", 20, True)]),
-        ("plugin.inter=false", [("intra", 3, False), ("joint", 20, True)]),
+        ("seed=1", [("intra", 3, True), ("projector", 1, True), ("joint", 20, True)]),
+        ("plugin.intra_replay=false", [("intra", 3, False), ("projector", 1, True), ("joint", 20, True)]),
+        ("plugin.intra=false", [("intra", 3, True), ("projector", 1, True), ("joint", 20, True)]),
+        ("plugin.inter=false", [("intra", 3, True), ("joint", 20, True)]),
         ("plugin.staged=false", [("joint", 20, True)]),
     ],
 )

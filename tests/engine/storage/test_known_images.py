@@ -15,7 +15,7 @@ from cpns.configs.compose import load_config
 from cpns.engine.runs.data import make_scenario
 from cpns.engine.training.trainer import Trainer
 from folders import CLASSES, SMALL, command, files_of, learn, noise, save, spoil, write_classes
-from support import AS_STORED, ON_CPU, ROOT, SMALLEST, assert_same_run, results_of, train
+from support import ON_CPU, ROOT, SMALLEST, assert_same_run, results_of, train
 
 
 @pytest.fixture
@@ -177,7 +177,7 @@ def test_a_run_without_a_fingerprint_survives_a_removal_and_keeps_its_archive(tm
 
 def test_a_released_run_gains_a_fingerprint_when_it_goes_on(tmp_path):
     run = shutil.copytree(ROOT / "tests/fixtures/v1/interrupted", tmp_path / "run")
-    train(run, *AS_STORED)
+    train(run, *SMALLEST)
     assert np.load(run / "fingerprint.npz")["version"] == 1
 
 

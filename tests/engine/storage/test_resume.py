@@ -157,7 +157,7 @@ def test_a_full_disk_costs_the_work_since_the_last_checkpoint(unbroken, tmp_path
 
 
 def test_another_recipe_or_a_second_process_may_not_use_the_folder(unbroken):
-    with pytest.raises(UserError, match=r"plugin.lam was 0.5 and is 0.1; seed was 1 and is 2"):
+    with pytest.raises(UserError, match=r"plugin.lam was 2.0 and is 0.1; seed was 1 and is 2"):
         train(unbroken, "seed=2", "plugin.lam=0.1")
     with pytest.raises(UserError, match="has begun 3 tasks"):
         train(unbroken, "scenario.max_tasks=2")

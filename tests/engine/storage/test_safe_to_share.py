@@ -14,7 +14,7 @@ from cpns.configs.stored import restore_config
 from cpns.engine import api, load
 from cpns.engine.storage.run_folder import finished_checkpoint
 from folders import SMALL, command, files_of, learn, write_classes
-from support import AS_STORED, ON_CPU, ROOT, SMALLEST, TINY, assert_same_run, probe, results_of, train
+from support import ON_CPU, ROOT, SMALLEST, TINY, assert_same_run, probe, results_of, train
 
 STORED = ROOT / "tests/fixtures/v4/tagfex-cpns"
 GIFT = "from cpns.engine.methods.tagfex import TagFex as Gift\nopen('ran', 'w').close()\n"
@@ -42,13 +42,13 @@ def test_no_command_imports_the_code_that_a_run_names(received, capsys):
         ("resume", received),
         ("add", received, "--data", "data", "--out", "out"),
         ("edit", received, "--rename", "4=four", "--out", "out"),
-        ("train", *TINY, *AS_STORED, *ON_CPU, f"run.start_from={received}", "run.start_after=2"),
+        ("train", *TINY, *SMALLEST, *ON_CPU, f"run.start_from={received}", "run.start_after=2"),
     ):
         assert command(*arguments) == 1
         assert "'gift.Gift'. If you trust that code, add --trust-code" in capsys.readouterr().err, arguments
     with pytest.raises(UserError, match="trust_code=True"):
         load(received)
-    api.train(*TINY, *AS_STORED, *ON_CPU)  # which looks through the other runs
+    api.train(*TINY, *SMALLEST, *ON_CPU)  # which looks through the other runs
     assert not Path("ran").exists()
 
 
@@ -164,9 +164,9 @@ def test_the_preset_that_keeps_pictures_says_how_many_in_its_last_line(tmp_path,
 
 def test_a_released_runs_pictures_are_deleted_only_on_request(tmp_path):
     run = shutil.copytree(STORED, tmp_path / "run")
-    train(run, *AS_STORED)
+    train(run, *SMALLEST)
     assert (run / "images.zip").read_bytes() == (STORED / "images.zip").read_bytes()
-    train(run, *AS_STORED, "run.keep_images=false")
+    train(run, *SMALLEST, "run.keep_images=false")
     assert not (run / "images.zip").exists()
 
 
@@ -182,9 +182,9 @@ def test_a_command_that_leaves_out_the_number_of_test_pictures_keeps_them_all(tm
 
 def test_a_run_that_holds_pictures_still_does_after_another_task(tmp_path):
     run = shutil.copytree(STORED, tmp_path / "run")
-    assert train(run, *AS_STORED, "scenario.max_tasks=3")["kept_images"] == 6 * (1 + 2)
+    assert train(run, *SMALLEST, "scenario.max_tasks=3")["kept_images"] == 6 * (1 + 2)
 
 
 def test_a_refusal_gives_the_value_that_a_released_run_needs(tmp_path):
     with pytest.raises(UserError, match=r"eval_crop was 0\.875 and is 0\.5"):
-        train(shutil.copytree(STORED, tmp_path / "run"), *AS_STORED, "augment.eval_crop=0.5")
+        train(shutil.copytree(STORED, tmp_path / "run"), *SMALLEST, "augment.eval_crop=0.5")

@@ -18,7 +18,7 @@ from cpns.engine import api, cli, load
 from cpns.engine.training.gradient import _steps_done
 from cpns.pipelines.sampler import StageSampler
 from folders import write_classes
-from support import AS_STORED, ON_CPU, ROOT, SMALLEST, checkpoint_of, probe, results_of, same_weights, train
+from support import ON_CPU, ROOT, SMALLEST, checkpoint_of, probe, results_of, same_weights, train
 
 V1 = ROOT / "tests/fixtures/v1"
 EXPECTED = json.loads((V1 / "logits.json").read_text())
@@ -42,15 +42,7 @@ def test_a_run_stored_inside_a_stage_goes_on(stored_runs, tmp_path):
     run = shutil.copytree(stored_runs / "interrupted", tmp_path / "run")
     stored = checkpoint_of(run)
     assert (stored["progress"]["stage"], stored["progress"]["step"]) == (2, 1)
-    assert train(run, *AS_STORED)["accuracy"][0] == results_of(stored_runs / "tagfex-cpns")["accuracy"][0]
-    assert probe(run) == pytest.approx(logits_of(stored_runs, "tagfex-cpns"), abs=1e-3)
-
-
-def test_a_stored_run_of_cpns_resumes_with_its_own_settings(stored_runs, tmp_path):
-    run = shutil.copytree(stored_runs / "interrupted", tmp_path / "run")
-    with pytest.raises(UserError, match=r"intra_replay was True and is False; plugin\.lam was 2\.0"):
-        train(run, *SMALLEST)
-    api.resume(run)
+    assert train(run, *SMALLEST)["accuracy"][0] == results_of(stored_runs / "tagfex-cpns")["accuracy"][0]
     assert probe(run) == pytest.approx(logits_of(stored_runs, "tagfex-cpns"), abs=1e-3)
 
 
@@ -93,7 +85,7 @@ def test_stored_results_are_reported(tmp_path):
 def test_the_time_that_a_first_version_checkpoint_did_not_divide_is_kept_whole(tmp_path):
     run = shutil.copytree(V1 / "interrupted", tmp_path / "run")
     stored = torch.load(next((run / "checkpoints").iterdir()), weights_only=True)
-    results = train(run, *AS_STORED)
+    results = train(run, *SMALLEST)
     earlier = stored["history"][0]["seconds"] + stored["progress"]["seconds"]
     assert results["time"]["not_recorded"] == pytest.approx(earlier)
     assert results["time"]["steps"] > 0 and checkpoint_of(run)["version"] == 5
@@ -111,10 +103,10 @@ def test_a_first_version_checkpoint_of_many_ranks_goes_on_at_its_epoch(tmp_path)
 
 def test_a_stored_fingerprint_is_read_and_acted_on(tmp_path, monkeypatch, caplog):
     run = shutil.copytree(ROOT / "tests/fixtures/v3/tagfex-cpns", tmp_path / "run")
-    train(run, *AS_STORED)
+    train(run, *SMALLEST)
     assert "no fingerprint" not in caplog.text
     digits = datasets.load_digits()
     digits.images[4, 0, 0] = 9
     monkeypatch.setattr(datasets, "load_digits", lambda: digits)
     with pytest.raises(UserError, match="4: 1 changed"):
-        train(run, *AS_STORED)
+        train(run, *SMALLEST)
