@@ -38,6 +38,7 @@ _RUNS = [
     *((f"cifar100_{head}", f"cifar100_{head}", 2, 1) for head in ("simplecil", "ncm", "ridge", "ranpac")),
     ("cifar100_quick_fifth", _FIFTH, 1, 2),
     ("cifar100_quick_fifth_cpns", f"{_FIFTH} plugin=cpns {_PAPER}", 1, 2),
+    ("cifar100_quick_fifth_defaults", f"{_FIFTH} plugin=cpns", 1, 2),
     ("cifar100_quick_fifth_epsilon", f"{_FIFTH} plugin=cpns plugin.epsilon=0.001", 1, 2),
     ("cifar100_strong", "cifar100_strong", 5, 3),
     ("cifar100_der", "cifar100_der", 8, 3),

@@ -38,6 +38,7 @@ STEPS = {
 CPNS_FORMS = {
     "cifar100_quick_fifth": "None",
     "cifar100_quick_fifth_cpns": "The paper's settings",
+    "cifar100_quick_fifth_defaults": "Our defaults",
     "cifar100_quick_fifth_epsilon": "`epsilon=0.001`",
 }
 TESTS = {
