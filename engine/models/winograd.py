@@ -1,6 +1,8 @@
 """Running an extractor on a CPU with Winograd's convolution, in the layers that it makes faster."""
 
+import logging
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,10 +10,19 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from cpns.kernels.native import NativeLibrary
 from cpns.kernels.winograd import op, reference
 
+log = logging.getLogger("cpns")
 # Beyond these, the transforms cost more than the products save.
 _MIN_CHANNELS, _MIN_PIXELS, _MIN_SIDE, _REFERENCE_SIDES = 32, 1024, 4, (4, 8, 12, 16)
+
+
+@cache  # so that the log says it once
+def _can_run(library: NativeLibrary) -> bool:
+    if library.obstacle:
+        log.info("Winograd's convolution runs in PyTorch, which is slower than in C: %s.", library.obstacle)
+    return not library.obstacle
 
 
 def _choose(images: Tensor, weight: Tensor) -> Callable[[Tensor, Tensor], Tensor] | None:
@@ -26,7 +37,7 @@ def _choose(images: Tensor, weight: Tensor) -> Callable[[Tensor, Tensor], Tensor
     # With AVX-512, PyTorch's products have vectors twice as wide as the kernel's.
     suits_cpu = images.device.type == "cpu" and not torch.cpu.get_capabilities().get("avx512_f")
     fits = images.dtype == torch.float32 and not any(size % op.BLOCK for size in channels)
-    if suits_cpu and fits and not op.LIBRARY.obstacle:
+    if suits_cpu and fits and _can_run(op.LIBRARY):
         return op.convolve
     return reference.convolve if height == width and height in _REFERENCE_SIDES else None
 

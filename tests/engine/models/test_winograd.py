@@ -65,6 +65,15 @@ def test_each_layer_takes_a_form_that_serves_it(has_kernel, options, shape, take
     assert share == 0 or (share < 1) == ("reference" in takers)
 
 
+def test_the_log_says_once_why_the_kernel_is_missing(has_kernel, caplog):
+    layer, images = nn.Conv2d(64, 64, 3, padding=1), torch.randn(8, 64, 16, 16)
+    with caplog.at_level("INFO", "cpns"):
+        for _ in range(2):
+            winograd_forward(layer, images)
+    is_missed = not has_kernel and not torch.cpu.get_capabilities()["avx512_f"]
+    assert [op.LIBRARY.obstacle in message for message in caplog.messages] == [True] * is_missed
+
+
 @pytest.mark.parametrize(
     ("setting", "is_taken"),
     [("runtime.precision=fp32", True), ("runtime.precision=bf16", False), ("runtime.winograd=false", False)],
