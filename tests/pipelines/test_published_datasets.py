@@ -1,19 +1,16 @@
 """Datasets as people publish them give the labels that were meant, or the settings that choose."""
 
 import csv
-import io
 import json
 import random
 import shlex
-import shutil
 from pathlib import Path
 
 import pytest
 
 from cpns.configs.errors import UserError
-from cpns.configs.schema import DataSettings
 from cpns.pipelines.datasets.image_folder import load_folder
-from cpns.pipelines.scenario import build_scenario, split_into_tasks
+from listed import ROWS, csv_text, examples, place, put, read
 
 AWKWARD = [
     "<b>x</b>",
@@ -33,28 +30,6 @@ AWKWARD = [
 AWKWARD += ["train", "test_tube"]
 
 
-def put(root, name, content):
-    """Listing decodes nothing, so a file's text can say which image it is."""
-    (path := root / name).parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(str(content).encode())
-    return path
-
-
-def csv_text(rows, **dialect):
-    csv.writer(text := io.StringIO(), **dialect).writerows(rows)
-    return text.getvalue()
-
-
-def read(root, **settings):
-    dataset = load_folder(root, settings=DataSettings(**settings)) if settings else load_folder(root)
-    splits = {"train": dataset.train, "test": dataset.test}
-    return sorted(
-        (int(Path(path).read_text()), dataset.class_names[label], split if dataset.has_test_split else "")
-        for split, images in splits.items()
-        for path, label in zip(images.paths, images.labels, strict=True)
-    )
-
-
 def readings(root):
     """Follow each setting that the refusal prints, as a shell would pass it."""
     with pytest.raises(UserError) as refusal:
@@ -68,21 +43,8 @@ def readings(root):
     return found
 
 
-def examples(names=("ant", "bee", "cat"), train=4, test=2):
-    pairs = [(name, split) for name in names for split in ["train"] * train + ["test"] * test]
-    return [(number, *pair) for number, pair in enumerate(pairs)]
-
-
 def unsplit(rows):
     return [(number, name, "") for number, name, _ in rows]
-
-
-def place(root, rows, pattern, train="train", test="test"):
-    """Write the images, and return the rows with each one's path in place of its number."""
-    paths = [pattern.format(n=n, c=name, s=train if split == "train" else test) for n, name, split in rows]
-    for path, row in zip(paths, rows, strict=True):
-        put(root, path, row[0])
-    return [(path, *row[1:]) for path, row in zip(paths, rows, strict=True)]
 
 
 def of(rows, split):
@@ -212,10 +174,6 @@ def test_every_layout_and_spelling_gives_the_same_images_and_labels(tmp_path, la
         rows = examples(rng.sample([name for name in AWKWARD if write in TABLES or "/" not in name], 3))
         root = write(tmp_path / str(seed), rng.sample(rows, len(rows)), rng)
         assert read(root) == rows, seed
-
-
-ROWS = examples()
-TRAINING = [row for row in ROWS if row[2] == "train"]
 
 
 def test_inches_and_feet_stay_two_classes_in_a_plain_list(tmp_path):
@@ -466,40 +424,3 @@ def test_classes_that_differ_only_in_case_and_photos_in_icloud_are_refused(tmp_p
     put(tmp_path, "b/bee/.IMG_3.HEIC.icloud", "")
     with pytest.raises(UserError, match=r"only in iCloud: \.IMG_3"):
         load_folder(tmp_path / "b")
-
-
-def test_the_dataset_says_which_split_is_scored(tmp_path):
-    place(tmp_path, ROWS, "{s}/{c}/{n}.jpg")
-    assert load_folder(tmp_path).test_name == "test"
-    place(tmp_path, [(50, "ant", "test")], "valid/{c}/{n}.jpg")
-    assert load_folder(tmp_path).test_name == "val" and read(tmp_path) == [*TRAINING, (50, "ant", "test")]
-
-
-def test_copies_stay_on_one_side_of_our_split(tmp_path):
-    rows = examples(train=10, test=0)
-    for pattern in ("{c}/{n}.jpg", "{c}/{n} copy.jpg", "{c}/old/{n}.jpg"):
-        paths = place(tmp_path / "a", rows, pattern)
-    shutil.copy(tmp_path / "a" / paths[0][0], tmp_path / "a/bee/stray.jpg")
-    listed = [
-        (path.relative_to(tmp_path), path.parts[len(tmp_path.parts) + 1]) for path in tmp_path.rglob("*.jpg")
-    ]
-    for root in (tmp_path / "a", put(tmp_path, "l.csv", csv_text([("path", "label"), *listed]))):
-        dataset = load_folder(root)
-        learnt, scored = ([Path(path).read_text() for path in s.paths] for s in (dataset.train, dataset.test))
-        assert not set(learnt) & set(scored) and (len(learnt), len(scored)) == (73, 18)
-
-
-def test_copies_stay_on_one_side_of_a_validation_split(tmp_path):
-    for pattern in ("{s}/{c}/{n}.jpg", "{s}/{c}/{n} copy.jpg"):
-        place(tmp_path, examples(train=10), pattern)
-    scenario = build_scenario(load_folder(tmp_path), [0, 1, 2], split_into_tasks(3, None, 3), validation=0.2)
-    learnt, scored = ({Path(path).read_text() for path in s.paths} for s in scenario.splits.values())
-    assert not learnt & scored and (len(learnt), len(scored)) == (24, 6)
-
-
-def test_a_test_image_that_is_a_training_image_is_not_scored(tmp_path):
-    place(tmp_path, ROWS, "{s}/{c}/{n}.jpg")
-    put(tmp_path, "test/ant/again.jpg", 0)
-    put(tmp_path, "test/bee/mislabelled.jpg", 1)
-    assert read(tmp_path) == ROWS
-    assert len(read(tmp_path, layout="legacy")) == len(ROWS) + 2
