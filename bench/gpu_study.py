@@ -40,6 +40,7 @@ _RUNS = [
     ("cifar100_quick_fifth_cpns", f"{_FIFTH} plugin=cpns {_PAPER}", 1, 2),
     ("cifar100_quick_fifth_defaults", f"{_FIFTH} plugin=cpns", 1, 2),
     ("cifar100_quick_fifth_epsilon", f"{_FIFTH} plugin=cpns plugin.epsilon=0.001", 1, 2),
+    ("cifar100_quick_fifth_stages", f"{_FIFTH} plugin=cpns plugin.intra=false plugin.inter=false", 1, 1),
     ("cifar100_strong", "cifar100_strong", 5, 3),
     ("cifar100_der", "cifar100_der", 8, 3),
     ("cifar100_der_cpns", "cifar100_der_cpns", 12, 3),

@@ -40,6 +40,7 @@ CPNS_FORMS = {
     "cifar100_quick_fifth_cpns": "The paper's settings",
     "cifar100_quick_fifth_defaults": "Our defaults",
     "cifar100_quick_fifth_epsilon": "`epsilon=0.001`",
+    "cifar100_quick_fifth_stages": "Its stages alone",
 }
 TESTS = {
     "engine-tests": "Every method, resuming, half precision, compiling, CUDA graphs and fallbacks",
