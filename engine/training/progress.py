@@ -32,13 +32,16 @@ class ProgressLog(ProgressReporter):
         super().__init__()
         # `forecast` takes seconds, so a run that ends before its first line never calls it.
         self._forecast, self._clock = cache(forecast), clock
-        self._images, self._seconds = 0, 0.0  # since the last line, and up to it
+        self._images, self._seconds = 0, 0.0  # since the last line, and from the first step up to it
         self._first: tuple[int, int, float] | None = None
 
     def after_step(self, images: int, task: int, stage: int, share_done: float) -> None:
         self._images += images
         self._position = task, stage, share_done
-        self._first = self._first or self._position
+        if self._first is None:
+            self._first = self._position
+            # Work counts from this step, so time must too. A resumed run may have spent minutes on its bank.
+            self._seconds = self._clock.read()["compile"] - self.seconds_since_line
 
     def print(self, where: str, losses: str) -> None:
         assert self._first is not None

@@ -78,21 +78,26 @@ def test_without_a_terminal_the_log_has_progress_lines_and_ends_with_the_time(tm
     assert re.fullmatch(r"Time, .* in all: steps .*, data .*, herding .*, saving .*", caplog.messages[-1])
 
 
-def test_the_time_left_weighs_later_stages_by_their_work_and_leaves_out_compiling(monkeypatch, caplog):
-    now = [0]
+@pytest.mark.parametrize(("first_step_at", "rate"), [(0, 100), (210, 30)])
+def test_the_time_left_weighs_later_stages_by_their_work_and_leaves_out_compiling_and_the_start(
+    monkeypatch, caplog, first_step_at, rate
+):
+    now, parts = [0], {"compile": first_step_at / 10}
     monkeypatch.setattr("cpns.pipelines.progress.monotonic", lambda: now[0])
     work = [
         [StageWork("train", 0, 100, 0, 3)],
         [StageWork("intra", 0, 100, 0, 4), StageWork("joint", 0, 200, 0, 4)],
     ]
-    log = progress.ProgressLog(lambda: work, Mock(read=lambda: {"compile": 30}))
+    log = progress.ProgressLog(lambda: work, Mock(read=lambda: parts))
+    now[0] = first_step_at
     log.after_step(0, 0, 0, 0.0)
-    now[0] = 90
+    now[0] += 90
+    parts["compile"] += 30
     log.after_step(9000, 0, 0, 0.5)
     with caplog.at_level(logging.INFO, "cpns"):
         log.print("here", "loss 1")
     # 150 passes took 60 s, and 1,350 are left.
-    assert caplog.messages == ["here: loss 1; 100 images/s; about 9 min left"]
+    assert caplog.messages == [f"here: loss 1; {rate} images/s; about 9 min left"]
 
 
 @pytest.mark.parametrize("pair", ["tagfex-cpns", "foster-none", "lwf-none", "lucir-cafeboost"])
